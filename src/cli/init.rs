@@ -9,6 +9,7 @@ use anyhow::{Context, ensure};
 
 use super::{random_secret, say};
 use crate::config::DEFAULT_POOL;
+use crate::db::url::DatabaseUrl;
 use crate::model::catalog::{Catalog, Table};
 use crate::model::system_tables::{OUTBOX, looks_like, looks_like_system_table};
 use crate::problem::without_controls;
@@ -21,7 +22,9 @@ pub async fn run(url: &str) -> anyhow::Result<()> {
     for name in [CONFIG, RULES] {
         ensure!(Path::new(name).symlink_metadata().is_err(), "{name} is there already, and `init` never overwrites");
     }
-    if let Some(path) = db::sqlite_path(url).filter(|path| !path.as_os_str().is_empty() && !path.exists()) {
+    if let Ok(DatabaseUrl::Sqlite(path)) = DatabaseUrl::parse(url, Path::new(""))
+        && !path.exists()
+    {
         db::create_sqlite(&path, "").with_context(|| format!("cannot create {}", path.display()))?;
         say(format!("created the empty database {}", path.display()))?;
     }

@@ -3,6 +3,7 @@
 //! `Database` and `Transaction` are implemented once, in `sql`, over the `Dialect` and `Driver` of each database.
 
 mod admission;
+mod certificates;
 mod expression;
 pub mod mysql;
 pub mod postgres;
@@ -13,14 +14,15 @@ pub mod sql;
 pub mod sqlite;
 #[cfg(feature = "sqlserver")]
 pub mod sqlserver;
+pub mod url;
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
-use anyhow::Context;
 use async_trait::async_trait;
 use tokio::time::Instant;
 
+use self::url::DatabaseUrl;
 use crate::error::{Error, Result, Retry};
 use crate::event::Op;
 use crate::model::catalog::{Catalog, Table};
@@ -171,14 +173,7 @@ impl Deadline {
     }
 }
 
-/// Returns the file path of a `sqlite:` URL, or `None` for any other scheme.
-pub fn sqlite_path(url: &str) -> Option<PathBuf> {
-    let (_, path) = url.split_once(':').filter(|(scheme, _)| scheme.eq_ignore_ascii_case("sqlite"))?;
-    Some(path.strip_prefix("//").unwrap_or(path).into())
-}
-
 /// The driver for one kind of database, with its pool of connections.
-#[expect(clippy::large_enum_variant, reason = "it is taken apart as soon as it is made")]
 pub enum AnyDriver {
     Sqlite(sqlite::Sqlite),
     Postgres(postgres::Postgres),
@@ -189,31 +184,15 @@ pub enum AnyDriver {
 
 /// Validates the URL and creates its driver, which connects on first use. Relative paths start from `directory`.
 pub fn open(url: &str, pool: usize, directory: &Path) -> anyhow::Result<AnyDriver> {
-    if let Some(path) = sqlite_path(url) {
-        return Ok(AnyDriver::Sqlite(sqlite::Sqlite::open(directory.join(path), pool)?));
-    }
-    if let Some(address) = strip_scheme(url, MYSQL_SCHEMES) {
-        return Ok(AnyDriver::Mysql(mysql::Mysql::open(address, pool, directory)?));
-    }
-    #[cfg(feature = "sqlserver")]
-    if let Some(address) = strip_scheme(url, SQL_SERVER_SCHEMES) {
-        return Ok(AnyDriver::SqlServer(sqlserver::SqlServer::open(address, pool, directory)?));
-    }
-    anyhow::ensure!(
-        strip_scheme(url, SQL_SERVER_SCHEMES).is_none(),
-        "this build has no SQL Server client: install it again with `--features sqlserver`"
-    );
-    let address = strip_scheme(url, POSTGRES_SCHEMES)
-        .context("it begins with none of `postgres://`, `mysql://`, `sqlserver://` and `sqlite:`")?;
-    Ok(AnyDriver::Postgres(postgres::Postgres::open(address, pool, directory)?))
-}
-
-pub const POSTGRES_SCHEMES: [&str; 2] = ["postgres", "postgresql"];
-pub const MYSQL_SCHEMES: [&str; 2] = ["mysql", "mariadb"];
-const SQL_SERVER_SCHEMES: [&str; 2] = ["sqlserver", "mssql"];
-
-/// Returns what follows the `://`, or `None` if the URL has neither of the `schemes`.
-pub fn strip_scheme<'a>(url: &'a str, schemes: [&str; 2]) -> Option<&'a str> {
-    let (scheme, rest) = url.split_once("://")?;
-    schemes.iter().any(|known| known.eq_ignore_ascii_case(scheme)).then_some(rest)
+    Ok(match DatabaseUrl::parse(url, directory)? {
+        DatabaseUrl::Sqlite(path) => AnyDriver::Sqlite(sqlite::Sqlite::open(path, pool)?),
+        DatabaseUrl::Postgres(url) => AnyDriver::Postgres(postgres::Postgres::open(url, pool)?),
+        DatabaseUrl::Mysql(url) => AnyDriver::Mysql(mysql::Mysql::open(url, pool)?),
+        #[cfg(feature = "sqlserver")]
+        DatabaseUrl::SqlServer(url) => AnyDriver::SqlServer(sqlserver::SqlServer::open(url, pool)?),
+        #[cfg(not(feature = "sqlserver"))]
+        DatabaseUrl::SqlServer(_) => {
+            anyhow::bail!("this build has no SQL Server client: install it again with `--features sqlserver`")
+        }
+    })
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use secrecy::{ExposeSecret, SecretString};
 
 use crate::config::Config;
+use crate::db::url::DatabaseUrl;
 use crate::db::{self, Admission};
 use crate::model::system_tables::MissingTables;
 use crate::problem::{Problems, Spanned};
@@ -53,7 +54,9 @@ impl Connections {
             log::open(url, log, directory)
         })?;
         let open_state = |url: &str| {
-            if let Some(path) = db::sqlite_path(url).map(|path| directory.join(path)).filter(|path| !path.exists()) {
+            if let DatabaseUrl::Sqlite(path) = DatabaseUrl::parse(url, directory)?
+                && !path.exists()
+            {
                 let may_create = missing == MissingTables::Allow;
                 anyhow::ensure!(may_create, "`afterword migrate` has not made {} yet", path.display());
                 db::create_sqlite(&path, "")?;
@@ -64,7 +67,8 @@ impl Connections {
             Some(url) => Some(open_or_report("`state-url`", url, problems, open_state)?),
             None => None,
         };
-        let is_sqlite = db::sqlite_path(settings.url.value.expose_secret()).is_some();
+        let is_sqlite =
+            matches!(DatabaseUrl::parse(settings.url.value.expose_secret(), directory), Ok(DatabaseUrl::Sqlite(_)));
         let admission = (!is_sqlite).then(|| Arc::new(Admission::new(settings.pool)));
         Some(Self { database, for_requests, for_health_checks, admission, log: source, state })
     }

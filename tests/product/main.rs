@@ -1,21 +1,26 @@
 //! Tests of the real binary against real databases. `scripts/test` starts the servers.
 
-/// Defines a test once for each listed database. With `; condition`, also for SQL Server, where it runs if that is
-/// true.
+// `test_with` reads these variables while it compiles. Naming them here makes cargo compile again when one changes.
+const _: [Option<&str>; 4] = [
+    option_env!("AFTERWORD_TEST_SQLSERVER"),
+    option_env!("AFTERWORD_TEST_BABELFISH"),
+    option_env!("AFTERWORD_TEST_MYSQLD"),
+    option_env!("AFTERWORD_TEST_POSTGRES_BEFORE_15"),
+];
+
+/// Defines a test once for each listed database. An attribute before a database can have the test ignored there.
+/// `; true` at the end adds SQL Server, if there is one.
 macro_rules! on {
-    ($test:ident, $($name:ident $engine:ident),* $(; $applies:expr)?) => {
+    ($test:ident, $($(#[$condition:meta])* $name:ident $engine:ident),*; true) => {
+        on!($test, $($(#[$condition])* $name $engine,)* #[test_with::env(AFTERWORD_TEST_SQLSERVER)] sqlserver SqlServer);
+    };
+    ($test:ident, $($(#[$condition:meta])* $name:ident $engine:ident),* $(,)?) => {
         mod $test {
-            $(#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+            $($(#[$condition])*
+            #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
             async fn $name() {
                 super::$test(crate::support::Engine::$engine).await;
             })*
-            $(#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
-            #[ignore = "no server in AFTERWORD_TEST_SQLSERVER"]
-            async fn sqlserver() {
-                if $applies {
-                    super::$test(crate::support::Engine::SqlServer).await;
-                }
-            })?
         }
     };
 }
@@ -29,7 +34,10 @@ macro_rules! on_every_database {
 /// For schemas with multiple or cyclic cascade paths, which Microsoft SQL Server rejects and Babelfish accepts.
 macro_rules! wherever_cascades_may_meet {
     ($($test:ident),* $(,)?) => {
-        $(on!($test, sqlite Sqlite, postgres Postgres, mysql Mysql; crate::support::tsql::is_babelfish().await);)*
+        $(on!(
+            $test, sqlite Sqlite, postgres Postgres, mysql Mysql,
+            #[test_with::env(AFTERWORD_TEST_SQLSERVER, AFTERWORD_TEST_BABELFISH)] sqlserver SqlServer
+        );)*
     };
 }
 
@@ -73,3 +81,4 @@ mod sqlite;
 mod sqlserver;
 mod support;
 mod upgrading;
+mod urls;

@@ -208,7 +208,16 @@ async fn tls_is_as_the_url_asks() {
         ("127.0.0.1", format!("ssl-ca={directory}/ca.crt"), Some("certificate")),
         ("localhost", format!("ssl-mode=verify_ca&ssl-ca={directory}/other-ca.crt"), Some("certificate")),
         ("localhost", "ssl-mode=verify_identity".into(), Some("certificate")),
-        ("localhost", "ssl=true".into(), Some("`ssl-mode`")),
+        ("127.0.0.1", "ssl=true&charset=utf8mb4".into(), None),
+        ("127.0.0.1", "sslmode=disable".into(), Some("Access denied")),
+        ("127.0.0.1", "useSSL=false&requireSSL=true".into(), None),
+        ("localhost", format!("sslaccept=strict&sslcert={directory}/ca.crt"), None),
+        ("localhost", format!("sslcert={directory}/other-ca.crt"), Some("certificate")),
+        ("localhost", "sslaccept=strict".into(), Some("certificate")),
+        ("localhost", "useSSL=true&verifyServerCertificate=true".into(), Some("certificate")),
+        ("localhost", "ssl_verify_identity=true".into(), Some("certificate")),
+        ("localhost", r#"ssl={"rejectUnauthorized":true}"#.into(), Some("certificate")),
+        ("localhost", "tls-version=TLSv1.3".into(), Some("no option `tls-version`")),
     ] {
         project.configure(&format!("database.url = 'mysql://{user}:pw@{host}:{port}/{user}?{options}'"));
         let outcome = project.run(&["check"]);

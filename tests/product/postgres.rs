@@ -1,5 +1,7 @@
 //! Behaviour specific to PostgreSQL.
 
+mod routed_inserts;
+
 use futures_util::StreamExt;
 use futures_util::future::join_all;
 use futures_util::stream::iter;

@@ -1,5 +1,7 @@
 //! Behaviour specific to SQL Server.
 
+mod connecting;
+
 use serde_json::json;
 
 use crate::conformance::undo::{DEFERRABLE, undo, write};
@@ -36,7 +38,7 @@ async fn a_wrong_url_is_refused_without_its_password() {
         (r"127.0.0.1\SQLEXPRESS/shop", "an instance's name"),
         ("127.0.0.1;databaseName=shop", "bad host"),
         ("127.0.0.1:1/shop?encrypt=maybe", "`encrypt` is none of"),
-        ("127.0.0.1:1/shop?sslmode=require", "its options can only be"),
+        ("127.0.0.1:1/shop?sslmode=require", "no option `sslmode`"),
         ("127.0.0.1:1/shop?ca=missing.pem", "cannot read missing.pem"),
         ("127.0.0.1:1/shop?ca=a.pem&TrustServerCertificate=True", "drop one of them"),
     ] {

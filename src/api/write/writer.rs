@@ -203,7 +203,11 @@ impl<'a> Writer<'a> {
         self.check_tenants(table, Op::Insert, &batch.columns, &rows).await?;
         self.check_parents_are_live(table, &[], &rows).await?;
         self.check_after_insert(orphan_checks, &rows).await?;
-        rows.iter().flatten().try_for_each(|row| self.record(table, None, Some(row)))?;
+        if table.intercepts_inserts && !table.descendants.is_empty() && self.undoing.is_none() {
+            Box::pin(self.record_inserts_where_stored(table, &rows)).await?;
+        } else {
+            rows.iter().flatten().try_for_each(|row| self.record(table, None, Some(row)))?;
+        }
         if !bounds.is_empty() {
             self.record_generated_children(bounds, table, rows.iter().flatten().cloned().collect()).await?;
         }

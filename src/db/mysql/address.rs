@@ -1,80 +1,69 @@
-//! Parses a MySQL URL and opens connections to it. The TLS options are those of MySQL's own clients.
+//! Reads the options of a MySQL URL and opens connections to it. `tls` reads the options that concern encryption.
 
-use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, bail, ensure};
-use mysql_async::{ClientIdentity, Conn, DriverError, Opts, OptsBuilder, SslOpts};
-use percent_encoding::percent_decode_str;
+use anyhow::{Context, ensure};
+use mysql_async::{Conn, DriverError, Opts, OptsBuilder};
 
 use super::errors;
+use super::tls::Tls;
 use crate::db::sql::connections::PingPolicy;
+use crate::db::url::{Options, ServerUrl, Style};
 use crate::error::{Error, Result};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// The highest possible `max_allowed_packet`. The server enforces its own, lower limit.
 const MAX_PACKET: usize = 1 << 30;
 
+/// Options that tune a client's own behaviour. Afterword sets the character set and the time zone that it needs.
+const IGNORED: &str = "prefer_socket read_timeout write_timeout use_unicode binary_prefix local_infile use_pure \
+    compress parseTime loc timezone \
+    characterEncoding characterSetResults connectionCollation serverTimezone connectionTimeZone \
+    useLegacyDatetimeCode useJDBCCompliantTimezoneShift zeroDateTimeBehavior tinyInt1isBit autoReconnect \
+    failOverReadOnly maxReconnects allowMultiQueries rewriteBatchedStatements cachePrepStmts prepStmtCacheSize \
+    prepStmtCacheSqlLimit useServerPrepStmts useCursorFetch useAffectedRows useCompression tcpKeepAlive \
+    createDatabaseIfNotExist nullCatalogMeansCurrent permitMysqlScheme";
+
 #[derive(Clone)]
 pub struct Address {
     options: Opts,
     /// Whether to connect without TLS if the server does not support it.
     allows_plaintext: bool,
+    connect_timeout: Duration,
     pub ping_policy: PingPolicy,
 }
 
 impl Address {
-    /// `address` is the URL after its `://`.
-    pub fn parse(address: &str, directory: &Path) -> anyhow::Result<Self> {
-        let (base, query) = address.split_once('?').unwrap_or((address, ""));
-        let mut mode = None;
-        let mut authority = None;
-        let mut certificate = None;
-        let mut key = None;
-        let mut socket = None;
-        for pair in query.split('&').filter(|pair| !pair.is_empty()) {
-            let (name, value) = pair.split_once('=').unwrap_or((pair, ""));
-            let option = match &*name.to_lowercase().replace(['-', '_'], "") {
-                "sslmode" => &mut mode,
-                "sslca" => &mut authority,
-                "sslcert" => &mut certificate,
-                "sslkey" => &mut key,
-                "socket" => &mut socket,
-                _ => bail!("its options can only be `ssl-mode`, `ssl-ca`, `ssl-cert`, `ssl-key` and `socket`"),
-            };
-            *option = Some(percent_decode_str(value).decode_utf8_lossy().into_owned());
-        }
-        let read = |name: String| std::fs::read(directory.join(&name)).with_context(|| format!("cannot read {name}"));
-        let identity = match (certificate, key) {
-            (None, None) => None,
-            (Some(certificate), Some(key)) => Some(ClientIdentity::new(read(certificate)?.into(), read(key)?.into())),
-            _ => bail!("`ssl-cert` and `ssl-key` go together"),
-        };
-        let by_default = if authority.is_some() { "verify_identity" } else { "preferred" };
-        let mode = mode.map_or(by_default.into(), |mode| mode.to_lowercase().replace('-', "_"));
-        let tls = SslOpts::default().with_client_identity(identity);
-        let tls = match (&*mode, authority) {
-            ("disabled", _) => None,
-            ("preferred" | "required", None) => Some(tls.with_danger_accept_invalid_certs(true)),
-            ("preferred" | "required" | "verify_ca" | "verify_identity", Some(authority)) => {
-                Some(tls.with_disable_built_in_roots(true).with_root_certs(vec![read(authority)?.into()]))
-            }
-            ("verify_ca" | "verify_identity", None) => Some(tls),
-            _ => bail!("`ssl-mode` is none of DISABLED, PREFERRED, REQUIRED, VERIFY_CA and VERIFY_IDENTITY"),
-        };
-        // The driver's own message may quote a part of the password.
-        let options = Opts::from_url(&format!("mysql://{base}"))
-            .map_err(|_| anyhow!("it has a bad host or port, or a password that needs percent-encoding"))?;
-        ensure!(options.db_name().is_some(), "it names no database: end it with `/NAME`");
-        let options = OptsBuilder::from_opts(options)
-            .ssl_opts(tls.filter(|_| socket.is_none()))
+    pub fn parse(ServerUrl { style, mut options }: ServerUrl) -> anyhow::Result<Self> {
+        let (host, port) = options.single_host()?;
+        // Prisma allows parentheses around the socket's path, and Django has the path as the host.
+        let socket = options.text("socket unix_socket socketPath").map(|it| it.trim_matches(['(', ')']).to_owned());
+        let socket = socket.or_else(|| host.clone().filter(|it| it.starts_with('/')));
+        ensure!(host.is_some() || socket.is_some(), "it names no host");
+        let tls = Tls::parse(&mut options)?;
+        let builder = OptsBuilder::default()
+            .ip_or_hostname(host.unwrap_or("localhost".into()))
+            .tcp_port(port.unwrap_or(3306))
+            .user(options.text("user username"))
+            .pass(options.text("password"))
+            .db_name(options.text("database dbname"))
+            .ssl_opts(tls.options.filter(|_| socket.is_none()))
             .socket(socket)
             .prefer_socket(false)
             .client_found_rows(true)
             .max_allowed_packet(Some(MAX_PACKET))
             .tcp_keepalive(Some(Duration::from_secs(30)))
             .connect_attribute("program_name", "afterword");
-        Ok(Self { options: options.into(), allows_plaintext: mode == "preferred", ping_policy: PingPolicy::default() })
+        let address = Self {
+            options: builder.into(),
+            allows_plaintext: tls.is_optional,
+            connect_timeout: connect_timeout(&mut options, style)?.unwrap_or(CONNECT_TIMEOUT),
+            ping_policy: PingPolicy::default(),
+        };
+        options.ignore(IGNORED);
+        options.finish()?;
+        address.options.db_name().context("it names no database: end it with `/NAME`")?;
+        Ok(address)
     }
 
     pub async fn connect(&self) -> Result<Conn> {
@@ -86,7 +75,15 @@ impl Address {
                 outcome => outcome,
             }
         };
-        let connected = tokio::time::timeout(CONNECT_TIMEOUT, connect).await;
+        let connected = tokio::time::timeout(self.connect_timeout, connect).await;
         connected.map_err(|_| Error::unavailable("the server did not answer in time"))?.map_err(errors::unavailable)
     }
+}
+
+/// Java's and Node's `connectTimeout` is in milliseconds, and everyone else's `connect_timeout` in seconds.
+fn connect_timeout(options: &mut Options, style: Style) -> anyhow::Result<Option<Duration>> {
+    let Some(setting) = options.take("connect_timeout") else { return Ok(None) };
+    let is_in_millis = style == Style::Jdbc || setting.name == "connectTimeout";
+    let unit = if is_in_millis { Duration::from_millis(1) } else { Duration::from_secs(1) };
+    Ok(setting.count()?.map(|count| unit * count))
 }

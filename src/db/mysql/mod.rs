@@ -10,16 +10,16 @@ mod fingerprint;
 mod high_water_mark;
 pub mod listing;
 pub mod session;
+mod tls;
 pub mod types;
 pub mod values;
 mod views;
 mod write;
 
-use std::path::Path;
-
 use async_trait::async_trait;
 
 use super::sql::{Driver, Probe, SerialTable, Workload, connections};
+use super::url::ServerUrl;
 use super::{Access, Deadline, HighWaterMark};
 use crate::error::Result;
 use crate::model::catalog::{Catalog, Table};
@@ -34,9 +34,8 @@ pub struct Mysql {
 }
 
 impl Mysql {
-    /// `address` is the URL after its `://`.
-    pub fn open(address: &str, pool: usize, directory: &Path) -> anyhow::Result<Self> {
-        let pool = connections::pool(Address::parse(address, directory)?, pool)?;
+    pub fn open(url: ServerUrl, pool: usize) -> anyhow::Result<Self> {
+        let pool = connections::pool(Address::parse(url)?, pool)?;
         Ok(Self { pool, high_water_marks: Default::default() })
     }
 

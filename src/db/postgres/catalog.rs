@@ -129,9 +129,13 @@ const DENIED_INSERTS: &str = "
     UNION SELECT c.oid, 'rule' FROM pg_rewrite r JOIN pg_class c ON c.oid = r.ev_class
     WHERE r.ev_type = '3' AND r.is_instead AND r.ev_qual::text = '<>' AND NOT c.relhassubclass ORDER BY 1, 2";
 
-/// Tables with an INSTEAD rule on insert. PostgreSQL rejects `INSERT … RETURNING` on such a table, whether or not the
-/// rule's condition is true.
-const INSERT_RULES: &str = "SELECT ev_class FROM pg_rewrite WHERE ev_type = '3' AND is_instead";
+/// Tables whose inserts may go elsewhere. PostgreSQL rejects `INSERT … RETURNING` on a table with an INSTEAD rule,
+/// whether or not the rule's condition is true. A BEFORE INSERT row trigger (bits 7) can pass rows on to child tables,
+/// which it may create as it needs them.
+const INTERCEPTED_INSERTS: &str = "
+    SELECT ev_class FROM pg_rewrite WHERE ev_type = '3' AND is_instead
+    UNION SELECT c.oid FROM pg_trigger g JOIN pg_class c ON c.oid = g.tgrelid JOIN pg_proc p ON p.oid = g.tgfoid
+    WHERE g.tgtype & 7 = 7 AND c.relkind = 'r' AND (c.relhassubclass OR p.prosrc ILIKE '%inherit%')";
 
 /// The value that existing rows got when a column was added. A table rewrite discards that record, after which only a
 /// NOT NULL column is known to have been filled from its default.
@@ -205,7 +209,7 @@ pub async fn read(session: &mut Session) -> Result<Catalog> {
     builder.add_rows(&session.raw_rows(VIEW_SOURCES).await?, Builder::add_view_sources);
     builder.add_rows(&session.raw_rows(INITIAL_VALUES).await?, Builder::add_initial_value);
     builder.update_tables(&session.raw_rows(UPDATE_TRIGGERS).await?, |table, row| table.update_triggers = row.get(1));
-    builder.update_tables(&session.raw_rows(INSERT_RULES).await?, |table, _| table.intercepts_inserts = true);
+    builder.update_tables(&session.raw_rows(INTERCEPTED_INSERTS).await?, |table, _| table.intercepts_inserts = true);
     let filtered = format!("SELECT c.oid FROM pg_class c WHERE c.relrowsecurity AND {}", may_hide_rows("c.oid"));
     builder.update_tables(&session.raw_rows(&filtered).await?, |table, _| table.hides_rows = Some(ROW_SECURITY_FIX));
     builder.update_tables(&session.raw_rows(DENIED_INSERTS).await?, |table, row| {

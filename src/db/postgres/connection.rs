@@ -1,61 +1,26 @@
-//! Parses a PostgreSQL URL, and builds connection pools for it.
+//! Pooled PostgreSQL connections, and what the pools of one database share.
 
-use std::path::Path;
-use std::sync::Arc;
+use std::error::Error as _;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::sync::{Arc, Weak};
 
-use anyhow::{Context, anyhow};
-use deadpool::managed::QueueMode;
-use deadpool_postgres::{ClientWrapper, Hook, HookError, Manager, Pool};
+use deadpool::managed::{self, Metrics, RecycleError, RecycleResult};
+use deadpool_postgres::{ClientWrapper, StatementCache};
 use parking_lot::Mutex;
-use percent_encoding::percent_decode_str;
 use tokio::sync::OnceCell;
 use tokio_postgres::Config;
-use tokio_postgres::config::TargetSessionAttrs;
+use tokio_postgres::error::SqlState;
 use tokio_postgres_rustls::MakeRustlsConnect;
 
+use super::address::Address;
+use super::dialect::literal;
 use super::encoding::Encoding;
+use super::errors;
+use super::hosts::{Failure, SERVER_STATE, ServerState};
 use super::pooled_connection::Pipelines;
-use super::tls::TlsOptions;
-
-pub struct Connections {
-    pub pool: Pool,
-    pub pipelines: Pipelines,
-    pub config: Config,
-    pub tls_config: Arc<rustls::ClientConfig>,
-    pub tls: MakeRustlsConnect,
-    /// Set behind a pooler such as PgBouncer, where no session state may outlive a transaction.
-    pub is_behind_pooler: Arc<AtomicBool>,
-    /// Set when the first connection opens.
-    pub encoding: Arc<OnceCell<Arc<Encoding>>>,
-    /// Every pool for this database, including `pool`.
-    pools: Arc<Mutex<Vec<Pool>>>,
-}
-
-impl Connections {
-    pub fn with_own_pool(&self, size: usize) -> anyhow::Result<Self> {
-        let pool = pool(&self.config, &self.tls, &self.is_behind_pooler, &self.encoding, size)?;
-        self.pools.lock().push(pool.clone());
-        Ok(Self {
-            pool,
-            pipelines: Pipelines::default(),
-            config: self.config.clone(),
-            tls_config: self.tls_config.clone(),
-            tls: self.tls.clone(),
-            is_behind_pooler: self.is_behind_pooler.clone(),
-            encoding: self.encoding.clone(),
-            pools: self.pools.clone(),
-        })
-    }
-
-    /// Drops the prepared statements of every pool.
-    pub fn clear_statement_caches(&self) {
-        for pool in self.pools.lock().iter() {
-            pool.manager().statement_caches.clear();
-        }
-    }
-}
+use super::tls::is_tls_error;
+use crate::db::sql::connections;
+use crate::error::{Error, Result};
 
 /// Detects a pooler, which sets its client's `application_name` after login, so that the `source` is not `client`.
 const DETECT_POOLER: &str = "SELECT source = 'client', setting, current_setting('extra_float_digits')::int > 0
@@ -64,98 +29,121 @@ const DETECT_POOLER: &str = "SELECT source = 'client', setting, current_setting(
 /// Makes text output exact and predictable. `DateStyle` matters for dates inside ranges and composite values.
 pub const SET_TEXT_FORMATS: &str = "SET extra_float_digits = 3; SET DateStyle = ISO";
 
-pub fn open(address: &str, size: usize, directory: &Path) -> anyhow::Result<Connections> {
-    // The driver rejects most of libpq's TLS options, so they are taken out of the URL and handled here.
-    let (base, query) = address.split_once('?').unwrap_or((address, ""));
-    let mut options = TlsOptions::default();
-    let mut others = Vec::new();
-    for pair in query.split('&').filter(|pair| !pair.is_empty()) {
-        let (key, value) = pair.split_once('=').unwrap_or((pair, ""));
-        if !options.apply(key, &percent_decode_str(value).decode_utf8_lossy(), directory)? {
-            others.push(pair);
+pub type Object = managed::Object<Manager>;
+
+pub struct Connections {
+    pub pool: managed::Pool<Manager>,
+    pub pipelines: Pipelines,
+    pub server: Arc<Server>,
+}
+
+pub struct Server {
+    pub address: Address,
+    pub tls: MakeRustlsConnect,
+    is_behind_pooler: AtomicBool,
+    /// Set when the first connection opens.
+    pub encoding: OnceCell<Arc<Encoding>>,
+    /// The prepared statements of each connection, in every pool.
+    statement_caches: Mutex<Vec<Weak<StatementCache>>>,
+}
+
+impl Connections {
+    pub fn open(address: Address, size: usize) -> anyhow::Result<Self> {
+        let server = Server {
+            tls: MakeRustlsConnect::new((*address.tls.config).clone()),
+            is_behind_pooler: address.names_pooler.into(),
+            address,
+            encoding: OnceCell::new(),
+            statement_caches: Mutex::default(),
+        };
+        Self::to(Arc::new(server), size)
+    }
+
+    pub fn to(server: Arc<Server>, size: usize) -> anyhow::Result<Self> {
+        Ok(Self { pool: connections::pool(Manager(server.clone()), size)?, pipelines: Pipelines::default(), server })
+    }
+}
+
+impl Server {
+    /// Behind a pooler such as PgBouncer, no session state may outlive a transaction.
+    pub fn is_behind_pooler(&self) -> bool {
+        self.is_behind_pooler.load(Ordering::SeqCst)
+    }
+
+    pub fn clear_statement_caches(&self) {
+        for cache in self.statement_caches.lock().iter().filter_map(Weak::upgrade) {
+            cache.clear();
         }
     }
-    // The driver's own message may quote a part of the password.
-    let mut config: Config = format!("postgres://{base}?{}", others.join("&"))
-        .parse()
-        .map_err(|_| anyhow!("it has an unknown option, a bad port, or a password that needs percent-encoding"))?;
-    config.ssl_mode(options.driver_mode());
-    fill_defaults(&mut config);
 
-    let tls_config = options.client_config()?;
-    let tls = MakeRustlsConnect::new(tls_config.clone());
-    let tls_config = Arc::new(tls_config);
-    let is_behind_pooler = Arc::default();
-    let encoding = Arc::default();
-    let pool = pool(&config, &tls, &is_behind_pooler, &encoding, size)?;
-    let pools = Arc::new(Mutex::new(vec![pool.clone()]));
-    Ok(Connections {
-        pool,
-        pipelines: Pipelines::default(),
-        config,
-        tls_config,
-        tls,
-        is_behind_pooler,
-        encoding,
-        pools,
-    })
-}
+    /// Returns the statement that puts the URL's schemas first in the search path, until the end of the transaction if
+    /// `is_local`. The role's own schemas stay after them, since its extensions' operators are found there.
+    pub fn search_path_statement(&self, is_local: bool) -> Option<String> {
+        let first = literal(self.address.schemas.as_ref()?);
+        let path = format!("concat_ws(', ', {first}, nullif(current_setting('search_path'), ''))");
+        Some(format!("SELECT set_config('search_path', {path}, {is_local})"))
+    }
 
-fn pool(
-    config: &Config,
-    tls: &MakeRustlsConnect,
-    is_pooled: &Arc<AtomicBool>,
-    encoding: &Arc<OnceCell<Arc<Encoding>>>,
-    size: usize,
-) -> anyhow::Result<Pool> {
-    let name = config.get_application_name().unwrap_or_default().to_owned();
-    let pooler_flag = is_pooled.clone();
-    let prepare = Hook::async_fn(move |client: &mut ClientWrapper, _| {
-        Box::pin(prepare(client, name.clone(), pooler_flag.clone()))
-    });
-    let encoding = encoding.clone();
-    let detect_encoding = Hook::async_fn(move |client: &mut ClientWrapper, _| {
-        let encoding = encoding.clone();
-        Box::pin(async move {
-            let detect = async || Encoding::detect(client).await.map(Arc::new);
-            encoding.get_or_try_init(detect).await.map(drop).map_err(HookError::Backend)
-        })
-    });
-    let builder = Pool::builder(Manager::new(config.clone(), tls.clone())).max_size(size);
-    let builder = builder.post_create(prepare).post_create(detect_encoding);
-    // LIFO, because the server process of the most recently used connection is still in the CPU's caches.
-    builder.queue_mode(QueueMode::Lifo).build().context("the pool cannot be built")
-}
+    async fn log_in(&self, config: Config) -> Result<(ClientWrapper, ServerState), Failure> {
+        let (client, connection) = config.connect(self.tls.clone()).await.map_err(login_failure)?;
+        // An error also fails the statements that are in flight, which report it.
+        let client = ClientWrapper::new(client, tokio::spawn(async { _ = connection.await }));
+        let row = client.query_typed_one(SERVER_STATE, &[]).await.map_err(unavailable)?;
+        Ok((client, ServerState { is_standby: row.get(0), is_read_only: row.get(1) }))
+    }
 
-async fn prepare(client: &ClientWrapper, name: String, is_pooled: Arc<AtomicBool>) -> Result<(), HookError> {
-    let row = client.query_typed_one(DETECT_POOLER, &[]).await.map_err(HookError::Backend)?;
-    let (is_direct, has_exact_floats) = (row.get(0) && row.get::<_, &str>(1) == name, row.get(2));
-    is_pooled.fetch_or(!is_direct, Ordering::SeqCst);
-    match (has_exact_floats, is_direct) {
-        (_, true) => client.batch_execute(SET_TEXT_FORMATS).await.map_err(HookError::Backend),
-        (true, false) => Ok(()),
-        (false, false) => Err(HookError::message(
-            "the server rounds floats, which cannot be changed through a pooler: \
-             run `ALTER ROLE … SET extra_float_digits = 1` and have the pooler reconnect",
-        )),
+    async fn set_up(&self, client: &ClientWrapper) -> Result<()> {
+        let row = client.query_typed_one(DETECT_POOLER, &[]).await.map_err(unavailable)?;
+        let is_direct = row.get(0) && Some(row.get(1)) == self.address.config.get_application_name();
+        let has_exact_floats: bool = row.get(2);
+        self.is_behind_pooler.fetch_or(!is_direct, Ordering::SeqCst);
+        if is_direct {
+            let search_path = self.search_path_statement(false).filter(|_| !self.is_behind_pooler());
+            let settings = format!("{SET_TEXT_FORMATS}; {}", search_path.unwrap_or_default());
+            client.batch_execute(&settings).await.map_err(unavailable)?;
+        } else if !has_exact_floats {
+            return Err(Error::unavailable(
+                "the server rounds floats, which cannot be changed through a pooler: \
+                 run `ALTER ROLE … SET extra_float_digits = 1` and have the pooler reconnect",
+            ));
+        }
+        let detect = || async { Encoding::detect(client).await.map(Arc::new) };
+        self.encoding.get_or_try_init(detect).await.map(drop).map_err(unavailable)
     }
 }
 
-/// Without these defaults, a vanished server would be waited on for hours, and a standby mistaken for the primary.
-fn fill_defaults(config: &mut Config) {
-    if config.get_connect_timeout().is_none() {
-        config.connect_timeout(Duration::from_secs(10));
+fn unavailable(error: tokio_postgres::Error) -> Error {
+    Error::unavailable(errors::describe(&error))
+}
+
+fn login_failure(error: tokio_postgres::Error) -> Failure {
+    if error.source().and_then(|cause| cause.downcast_ref()).is_some_and(is_tls_error) {
+        Failure::Handshake(unavailable(error))
+    } else if error.code() == Some(&SqlState::INVALID_AUTHORIZATION_SPECIFICATION) {
+        Failure::NotAdmitted(unavailable(error))
+    } else {
+        Failure::Other(unavailable(error))
     }
-    if config.get_tcp_user_timeout().is_none() {
-        config.tcp_user_timeout(Duration::from_secs(60));
+}
+
+pub struct Manager(Arc<Server>);
+
+impl managed::Manager for Manager {
+    type Type = ClientWrapper;
+    type Error = Error;
+
+    async fn create(&self) -> Result<ClientWrapper> {
+        let Self(server) = self;
+        // Boxed, because every request's future would otherwise have room for a login.
+        let client = Box::pin(server.address.connect(|config| server.log_in(config))).await?;
+        Box::pin(server.set_up(&client)).await?;
+        let mut caches = server.statement_caches.lock();
+        caches.retain(|cache| cache.strong_count() > 0);
+        caches.push(Arc::downgrade(&client.statement_cache));
+        Ok(client)
     }
-    if config.get_keepalives_idle() == Config::new().get_keepalives_idle() {
-        config.keepalives_idle(Duration::from_secs(30));
-    }
-    if config.get_hosts().len() > 1 && config.get_target_session_attrs() == TargetSessionAttrs::Any {
-        config.target_session_attrs(TargetSessionAttrs::ReadWrite);
-    }
-    if config.get_application_name().is_none() {
-        config.application_name("afterword");
+
+    async fn recycle(&self, client: &mut ClientWrapper, _: &Metrics) -> RecycleResult<Error> {
+        if client.is_closed() { Err(RecycleError::message("the connection is closed")) } else { Ok(()) }
     }
 }

@@ -1,26 +1,31 @@
 //! The PostgreSQL driver.
 
+pub mod address;
 pub mod catalog;
 pub mod connection;
 pub mod dialect;
 pub mod encoding;
+mod environment;
 mod epochs;
 pub mod errors;
+pub mod hosts;
+mod password_file;
 mod pooled_connection;
+mod routed_inserts;
 pub mod session;
 pub mod tls;
 pub mod values;
 mod write;
 
-use std::path::Path;
-
 use async_trait::async_trait;
 
 use super::sql::{Driver, Probe, Query, SerialTable, Session as _, Workload, read_integer};
+use super::url::ServerUrl;
 use super::{Access, Deadline, EventTemplate, HighWaterMark, Numbered, Write};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::model::catalog::{Catalog, Table};
 use crate::value::{Kind, Value};
+use address::Address;
 use connection::Connections;
 use session::Session;
 use values::Param;
@@ -31,14 +36,21 @@ pub const CONTEXT_PREFIX: &str = "afterword";
 pub struct Postgres(pub Connections);
 
 impl Postgres {
-    /// `address` is the URL after its `://`.
-    pub fn open(address: &str, pool: usize, directory: &Path) -> anyhow::Result<Self> {
-        connection::open(address, pool, directory).map(Self)
+    pub fn open(url: ServerUrl, pool: usize) -> anyhow::Result<Self> {
+        Connections::open(Address::parse(url)?, pool).map(Self)
     }
 
     pub async fn autocommit(&self, deadline: Deadline) -> Result<Session> {
         Session::acquire(&self.0, deadline).await
     }
+}
+
+/// Changes the search path until the session's transaction ends.
+async fn first_usable_schema(session: &mut Session, search_path: &str) -> Result<String> {
+    session.raw_rows(&format!("SELECT set_config('search_path', {}, true)", dialect::literal(search_path))).await?;
+    let rows = session.raw_rows("SELECT current_schema()::text").await?;
+    let schema = rows.first().and_then(|row| row.get::<_, Option<String>>(0));
+    schema.ok_or_else(|| Error::unavailable("the URL's schema does not exist, or the role lacks USAGE on it"))
 }
 
 /// Lists the transactions that may own an uncommitted id. An insert locks the table before it takes an id, `nextval`
@@ -55,7 +67,7 @@ impl Driver for Postgres {
     type Session = Session;
 
     fn with_own_pool(&self, size: usize) -> anyhow::Result<Self> {
-        self.0.with_own_pool(size).map(Self)
+        Connections::to(self.0.server.clone(), size).map(Self)
     }
 
     async fn schema_version(&self, _: &[String]) -> Result<i64> {
@@ -64,9 +76,12 @@ impl Driver for Postgres {
 
     async fn catalog(&self, _: &[String]) -> Result<Catalog> {
         let mut session = self.session(Access::ConsistentRead, Workload::Requests, Deadline::distant()).await?;
-        let catalog = catalog::read(&mut session).await?;
+        let mut catalog = catalog::read(&mut session).await?;
+        if let Some(schemas) = &self.0.server.address.schemas {
+            catalog.default_schema = first_usable_schema(&mut session, schemas).await?;
+        }
         // A statement that was prepared before a schema change may now return different types.
-        self.0.clear_statement_caches();
+        self.0.server.clear_statement_caches();
         session.commit().await.map(|()| catalog)
     }
 

@@ -4,9 +4,9 @@ use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 
-use deadpool_postgres::Object;
 use parking_lot::Mutex;
 
+use super::connection::Object;
 use crate::model::catalog::Table;
 
 /// After this many lookups a shared connection returns to the pool, so that other requests do not wait long for it.

@@ -2,27 +2,25 @@
 
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use deadpool::managed::Manager;
-use deadpool_postgres::{HookError, Object, PoolError};
 use futures_util::TryStreamExt;
 use futures_util::future::try_join;
 use tokio::time::{Instant, timeout, timeout_at};
 use tokio_postgres::error::SqlState;
-use tokio_postgres_rustls::MakeRustlsConnect;
 
-use super::connection::Connections;
+use super::connection::{Connections, Object, Server};
 use super::encoding::Encoding;
 use super::pooled_connection::PooledConnection;
-use super::{Postgres, catalog, errors, values, write};
+use super::{Postgres, catalog, errors, routed_inserts, values, write};
 use crate::db::preemption::{await_commit, await_reply};
-use crate::db::sql::connections::RoundTrip;
+use crate::db::sql::connections::{RoundTrip, check_out};
 use crate::db::sql::{self, CACHED_STATEMENT_BYTES, CACHED_STATEMENTS, Query, Workload};
 use crate::db::{Access, Deadline, Numbered, SchemaCheck, SystemInsert, Write};
-use crate::error::{Error, Result, Retry, error_chain};
+use crate::error::{Error, Result, Retry};
+use crate::event::Op;
 use crate::model::catalog::Table;
 use crate::runtime::memory::{Reservation, add_row_size};
 use crate::value::{Row, Value};
@@ -44,7 +42,7 @@ const WAITS: &str = "SELECT current_setting('synchronous_standby_names') <> '',
 
 pub struct Session {
     connection: Arc<PooledConnection>,
-    tls: MakeRustlsConnect,
+    server: Arc<Server>,
     may_prepare: bool,
     encoding: Arc<Encoding>,
     workload: Workload,
@@ -61,13 +59,7 @@ pub struct Session {
 
 impl Session {
     pub async fn acquire(connections: &Connections, deadline: Deadline) -> Result<Self> {
-        let client = match timeout_at(deadline.at, connections.pool.get()).await {
-            Ok(Ok(client)) => client,
-            Ok(Err(PoolError::Backend(error))) => return Err(Error::unavailable(errors::describe(&error))),
-            Ok(Err(PoolError::PostCreateHook(HookError::Message(why)))) => return Err(Error::unavailable(why)),
-            Ok(Err(error)) => return Err(Error::unavailable(error_chain(&error))),
-            Err(_) => return Err(Error::unavailable("timed out waiting for a pooled connection")),
-        };
+        let client = check_out(&connections.pool, deadline).await?;
         Ok(Self::new(PooledConnection::new(client), connections, deadline))
     }
 
@@ -87,9 +79,9 @@ impl Session {
     fn new(connection: Arc<PooledConnection>, connections: &Connections, deadline: Deadline) -> Self {
         Self {
             connection,
-            tls: connections.tls.clone(),
-            may_prepare: !connections.is_behind_pooler.load(Ordering::SeqCst),
-            encoding: connections.encoding.get().cloned().unwrap_or_else(|| Arc::new(Encoding::Utf8)),
+            server: connections.server.clone(),
+            may_prepare: !connections.server.is_behind_pooler(),
+            encoding: connections.server.encoding.get().cloned().unwrap_or_else(|| Arc::new(Encoding::Utf8)),
             workload: Workload::Requests,
             deadline,
             open: None,
@@ -109,7 +101,15 @@ impl Session {
         self.open = Some(access);
         let idle = self.deadline.idle.as_millis();
         let plans = if workload == Workload::Delivery { INDEX_PLANS } else { "" };
-        self.pending_begin = Some(format!("{begin}; SET LOCAL idle_in_transaction_session_timeout = {idle}{plans}"));
+        let mut statements = format!("{begin}; SET LOCAL idle_in_transaction_session_timeout = {idle}{plans}");
+        // A pooler keeps no search path for the session, and triggers may rely on the application's.
+        if access == Access::Write
+            && self.server.is_behind_pooler()
+            && let Some(search_path) = self.server.search_path_statement(true)
+        {
+            statements += &format!("; {search_path}");
+        }
+        self.pending_begin = Some(statements);
     }
 
     pub fn encoding(&self) -> Arc<Encoding> {
@@ -195,7 +195,7 @@ impl Session {
         }
         let cancelled = async {
             loop {
-                _ = client.cancel_token().cancel_query(self.tls.clone()).await;
+                _ = client.cancel_token().cancel_query(self.server.tls.clone()).await;
                 if let Ok(result) = timeout(CANCEL_INTERVAL, &mut work).await {
                     return result;
                 }
@@ -267,6 +267,9 @@ impl sql::Session<Postgres> for Session {
     }
 
     async fn write(&mut self, write: &Write) -> Result<Vec<Numbered>> {
+        if write.op == Op::Insert && write.table.intercepts_inserts && !write.returning.is_empty() {
+            return Box::pin(routed_inserts::insert(self, write)).await;
+        }
         self.query(write::statement(write, None)).await.map(|rows| write::in_input_order(write, rows))
     }
 

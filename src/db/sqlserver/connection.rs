@@ -16,6 +16,11 @@ pub const OPTIONS: &str = "SET QUOTED_IDENTIFIER ON; SET ANSI_NULLS ON; SET ANSI
     SET ARITHABORT ON; SET CONCAT_NULL_YIELDS_NULL ON; SET NUMERIC_ROUNDABORT OFF";
 /// A failed statement must leave its transaction open, so that an undo can continue with its other rows.
 const TRANSACTIONS: &str = "SET XACT_ABORT OFF; SET IMPLICIT_TRANSACTIONS OFF; SET NOCOUNT ON; SET TEXTSIZE 2147483647";
+/// Error messages are parsed as English. A language also sets how dates are read and which day starts the week, and
+/// triggers and defaults may rely on the login's, so those two are put back.
+const ENGLISH: &str = "DECLARE @first int = @@DATEFIRST, \
+    @format nvarchar(3) = COALESCE((SELECT dateformat FROM sys.syslanguages WHERE langid = @@LANGID), N'mdy'); \
+    SET LANGUAGE us_english; SET DATEFIRST @first; SET DATEFORMAT @format";
 const PREFLIGHT: &str = "SELECT DB_NAME(), CAST(snapshot_isolation_state AS int), CAST(compatibility_level AS int), \
     CAST(SERVERPROPERTY('Babelfish') AS int) FROM sys.databases WHERE name = DB_NAME()";
 /// The lowest compatibility level that supports OPENJSON.
@@ -47,9 +52,7 @@ impl Connection {
                 "Afterword needs SQL Server 2016 or later, and `ALTER DATABASE {name} SET COMPATIBILITY_LEVEL = {MIN_COMPATIBILITY_LEVEL}` or higher"
             )));
         }
-        if is_babelfish {
-            query_row(&mut client, babelfish::SETUP).await?;
-        }
+        query_row(&mut client, if is_babelfish { babelfish::SETUP } else { ENGLISH }).await?;
         Ok(Self { client, is_babelfish, mode: [""; 2], used_at: Instant::now() })
     }
 }

@@ -15,6 +15,11 @@ const UNNUMBERED: u32 = 33_557_097;
 pub fn describe(error: &DriverError) -> String {
     match error {
         DriverError::Server(error) => summary(error),
+        // The driver goes on to advise calls of its own functions.
+        DriverError::Tls(message) if message.contains("`Config::") => format!(
+            "{} Name the server's certificate or its authority in `ca`, or set `trustServerCertificate=true`.",
+            message.split(" To connect anyway").next().unwrap_or_default()
+        ),
         DriverError::Io { message, .. } => message.clone(),
         error => error.to_string(),
     }
@@ -42,8 +47,9 @@ fn translate(code: u32, severity: u8, message: &str) -> Error {
     let summary = || format!("{message} (error {code})");
     let broken = |what: &str| Error::constraint(format!("the write breaks the {what} `{}`", constraint(message)));
     match code {
-        // A deadlock victim, or a read whose MVCC snapshot was invalidated by a schema change.
-        1205 | 3960 | 3961 | 539 => Error::unavailable(summary()).with_retry(Retry::Always),
+        // A deadlock victim, a read whose MVCC snapshot was invalidated by a schema change, or a write to a temporal
+        // table's row that a later transaction has changed.
+        1205 | 3960 | 3961 | 539 | 13535 => Error::unavailable(summary()).with_retry(Retry::Always),
         2601 | 2627 => broken("unique constraint").with_retry(Retry::IfUpsert),
         547 if message.to_lowercase().contains("check constraint") => broken("check constraint"),
         547 => broken("foreign key"),
@@ -128,5 +134,6 @@ mod tests {
             assert!(!format!("{error:?}").contains("secret"), "{error:?}");
         }
         assert_eq!(translate(1205, 13, "deadlock victim").retry, Retry::Always);
+        assert_eq!(translate(13535, 16, "transaction time was earlier than period start time").retry, Retry::Always);
     }
 }

@@ -15,16 +15,16 @@ mod listing;
 mod output;
 mod rows;
 mod session;
+mod tunnel;
 mod types;
 mod write;
-
-use std::path::Path;
 
 use async_trait::async_trait;
 
 use super::sql::{Driver, Probe, SerialTable, Workload, connections};
+use super::url::ServerUrl;
 use super::{Access, Deadline, HighWaterMark};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::model::catalog::{Catalog, Table};
 use address::Address;
 use connection::Pool;
@@ -36,9 +36,8 @@ pub struct SqlServer {
 }
 
 impl SqlServer {
-    /// `address` is the URL after its `://`.
-    pub fn open(address: &str, pool: usize, directory: &Path) -> anyhow::Result<Self> {
-        Ok(Self { pool: connections::pool(Address::parse(address, directory)?, pool)? })
+    pub fn open(url: ServerUrl, pool: usize) -> anyhow::Result<Self> {
+        Ok(Self { pool: connections::pool(Address::parse(url)?, pool)? })
     }
 
     /// Returns a session for reading the system views, which snapshot isolation does not cover.
@@ -56,7 +55,13 @@ impl Driver for SqlServer {
     }
 
     async fn catalog(&self, _: &[String]) -> Result<Catalog> {
-        Ok(catalog::build(&Listing::read(&mut self.autocommit().await?).await?))
+        let mut catalog = catalog::build(&Listing::read(&mut self.autocommit().await?).await?);
+        if let Some(wanted) = &self.pool.manager().schema {
+            let found = catalog.schemas.iter().find(|name| name.eq_ignore_ascii_case(wanted));
+            catalog.default_schema =
+                found.ok_or_else(|| Error::unavailable("the URL's `schema` does not exist"))?.clone();
+        }
+        Ok(catalog)
     }
 
     /// No counter covers both definitions and permissions, so this hashes the whole listing.

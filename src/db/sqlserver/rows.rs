@@ -42,7 +42,7 @@ fn as_json(params: &mut Vec<Param>, cells: &[Cells], count: usize) -> String {
         object.close();
     });
     let mut declared = String::new();
-    let mut outputs = String::new();
+    let mut texts = Vec::new();
     for (name, cells) in names.iter().zip(cells) {
         // Babelfish truncates a column declared in OPENJSON's WITH, even one of length `max`.
         let cell = if cells.are_short() {
@@ -51,11 +51,19 @@ fn as_json(params: &mut Vec<Param>, cells: &[Cells], count: usize) -> String {
         } else {
             format!("(SELECT x.value FROM OPENJSON(r.value) x WHERE x.\"key\" = N'{name}')")
         };
-        outputs += &format!("{} AS {name}, ", cells.cast(&unescaped(&cell, cells)));
+        texts.push(unescaped(&cell, cells));
     }
     let each = if cells.iter().all(Cells::are_short) { "" } else { " r CROSS APPLY OPENJSON(r.value)" };
     let document = bind(params, Param::Text(document));
-    format!("(SELECT {outputs}j.n FROM OPENJSON({document}){each} WITH (n int{declared}) j)")
+    let mut source = format!("OPENJSON({document}){each} WITH (n int{declared}) j");
+    // Decoding and casting may each add a COLLATE, and one expression cannot have two. A derived table separates them.
+    if cells.iter().flat_map(Cells::texts).flat_map(str::bytes).any(|byte| letter(byte).is_some()) {
+        let decoded = String::from_iter(names.iter().zip(&texts).map(|(name, text)| format!("{text} AS {name}, ")));
+        source = format!("(SELECT {decoded}j.n FROM {source}) j");
+        texts = names.iter().map(|name| format!("j.{name}")).collect();
+    }
+    let output = |at: usize| format!("{} AS {}, ", cells[at].cast(&texts[at]), names[at]);
+    format!("(SELECT {}j.n FROM {source})", String::from_iter((0..cells.len()).map(output)))
 }
 
 /// Returns the letter that encodes `byte`. That of `ESCAPE` itself sorts last, because it must be decoded last.

@@ -88,7 +88,7 @@ use std::sync::Arc;
 
 use super::table::{EventTable, RowMapper, SourceKind};
 use crate::config::{Config, LogConfig};
-use crate::db::{MYSQL_SCHEMES, POSTGRES_SCHEMES, strip_scheme};
+use crate::db::url::DatabaseUrl;
 use crate::error::Result;
 use crate::event::{Event, OrderKey};
 use crate::model::catalog::Catalog;
@@ -108,11 +108,13 @@ pub use session::Session;
 
 /// Validates the URL, but connects only on first use. Returns `None` if this kind of database has no log to read.
 pub fn open(url: &str, config: &LogConfig, directory: &Path) -> anyhow::Result<Option<Arc<dyn Log>>> {
-    if let Some(address) = strip_scheme(url, MYSQL_SCHEMES) {
-        return Ok(Some(Arc::new(mysql::Binlog::open(address, config.server_id, directory)?)));
-    }
-    let Some(address) = strip_scheme(url, POSTGRES_SCHEMES) else { return Ok(None) };
-    Ok(Some(Arc::new(postgres::PostgresLog::open(address, &config.slot, &config.publication, directory)?)))
+    Ok(match DatabaseUrl::parse(url, directory)? {
+        DatabaseUrl::Mysql(url) => Some(Arc::new(mysql::Binlog::open(url, config.server_id)?)),
+        DatabaseUrl::Postgres(url) => {
+            Some(Arc::new(postgres::PostgresLog::open(url, &config.slot, &config.publication)?))
+        }
+        DatabaseUrl::Sqlite(_) | DatabaseUrl::SqlServer(_) => None,
+    })
 }
 
 pub struct LogCapture {

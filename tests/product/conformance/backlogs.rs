@@ -9,9 +9,12 @@ on_every_database!(
     fifty_thousand_events_behind_a_failing_key_cost_disk_and_hold_up_no_other,
     a_key_whose_receiver_hangs_does_not_fill_the_window,
     large_rows_are_read_a_few_at_a_time,
-    delivered_rows_are_not_read_again,
     stale_statistics_do_not_stall_an_outage_or_its_end,
     concurrent_writers_keep_each_key_in_commit_order,
+);
+on!(
+    delivered_rows_are_not_read_again, sqlite Sqlite, postgres Postgres, mysql Mysql,
+    #[ignore = "it has no way to count the rows that SQL Server reads"] sqlserver SqlServer
 );
 
 async fn fifty_thousand_events_behind_a_failing_key_cost_disk_and_hold_up_no_other(engine: Engine) {
@@ -66,10 +69,6 @@ async fn delivered_rows_are_not_read_again(engine: Engine) {
     if engine == Engine::Mysql {
         let rows_read = app.db.mysql_rows_read("__outbox").await - read_before;
         return assert!(rows_read < 1000, "{rows_read} rows");
-    }
-    if engine == Engine::SqlServer {
-        // This could only measure Babelfish's query plans, which are not SQL Server's.
-        return;
     }
     // A connection reports its read counts when it closes. Filling the table read each row once.
     app.process.kill();

@@ -9,7 +9,11 @@ on_every_database!(
     one_conflict_does_not_keep_a_swap_from_going_back,
     a_total_that_a_trigger_keeps_goes_back_with_its_items,
     a_soft_deleted_parent_is_gone,
-    a_json_text_that_was_respaced_has_changed,
+);
+// MySQL, unlike MariaDB, does not keep the whitespace of JSON.
+on!(
+    a_json_text_that_was_respaced_has_changed, sqlite Sqlite, postgres Postgres,
+    #[test_with::no_env(AFTERWORD_TEST_MYSQLD)] mysql Mysql; true
 );
 wherever_cascades_may_meet!(
     rows_that_pointed_at_each_other_come_back,
@@ -163,10 +167,6 @@ async fn a_soft_deleted_parent_is_gone(engine: Engine) {
 
 async fn a_json_text_that_was_respaced_has_changed(engine: Engine) {
     let app = start(engine, "CREATE TABLE docs (id {key}, body json, version integer)", "docs").await;
-    if engine == Engine::Mysql && !app.db.is_mariadb().await {
-        // This database does not keep the whitespace of JSON.
-        return;
-    }
     let set = write(&app, "docs(insert: {body: [1, 2]})").await;
     app.db.run("UPDATE docs SET body = '[1.0,2]'").await;
     assert_eq!(undo(&app, &set).await, [0, 1]);

@@ -8,6 +8,7 @@ use crate::support::{App, Engine, Project, assert_contains};
 on!(a_row_goes_back_into_the_table_that_stored_it, postgres Postgres);
 on!(a_deferrable_child_is_never_written_without_a_set, postgres Postgres);
 on!(a_row_comes_back_past_a_rule_that_routes_inserts, postgres Postgres);
+on!(an_insert_that_is_passed_on_to_a_child_is_undone_there, postgres Postgres);
 on!(a_key_that_parent_and_child_share_is_written_in_one_of_them, postgres Postgres);
 on!(a_table_whose_rows_could_not_be_inserted_again_is_refused, postgres Postgres);
 
@@ -52,6 +53,20 @@ async fn a_row_comes_back_past_a_rule_that_routes_inserts(engine: Engine) {
     let set = write(&app, "docs_batch(actions: [{delete: {id: 1}}, {delete: {id: 2}}, {delete: {id: 3}}])").await;
     assert_eq!(undo(&app, &set).await, [2, 1]);
     assert_eq!(app.db.rows(STORED).await, ["docs|2|memo", "contracts|1|lease"]);
+}
+
+async fn an_insert_that_is_passed_on_to_a_child_is_undone_there(engine: Engine) {
+    let routing = "CREATE FUNCTION route() RETURNS trigger LANGUAGE plpgsql AS
+        'BEGIN INSERT INTO contracts VALUES (NEW.*, 5); RETURN NULL; END';
+        CREATE TRIGGER route BEFORE INSERT ON docs FOR EACH ROW WHEN (NEW.title = 'lease') EXECUTE FUNCTION route()";
+    let rules = format!("docs {{ {DEFERRABLE}; emit-events: insert }}");
+    let app = App::start(engine, &[DOCS, routing].concat(), &rules).await;
+    let inserts = r#"docs_batch(actions: [{insert: {id: 2, title: "lease"}}, {insert: {id: 3, title: "memo"}}])"#;
+    let set = write(&app, inserts).await;
+    assert_eq!(app.changes().await, ["docs.insert 2", "docs.insert 3"]);
+    assert_eq!(app.db.rows(STORED).await.len(), 3);
+    assert_eq!(undo(&app, &set).await, [2, 0]);
+    assert_eq!(app.db.rows(STORED).await, ["contracts|1|lease"]);
 }
 
 async fn a_key_that_parent_and_child_share_is_written_in_one_of_them(engine: Engine) {

@@ -135,13 +135,11 @@ async fn a_change_of_tenant_is_an_update_where_inserts_are_not_emitted(engine: E
     assert_eq!(Vec::from_iter(changes), [json!(["u", null, {"id": 1, "org": "b", "note": "of b", "n": 5}])]);
 }
 
+#[test_with::no_env(AFTERWORD_TEST_POSTGRES_BEFORE_15)]
 #[tokio::test]
 async fn a_publications_row_filter_and_column_list_bind_the_snapshot() {
     let schema = format!("{DOCS}; INSERT INTO docs VALUES (1, 'a', '{SECRET}', 1), (11, 'a', '{SECRET}', 2)");
     let project = logged(Engine::Postgres, &schema, LOG_ALL).await;
-    if !super::is_at_least(&project, 15).await {
-        return;
-    }
     project.db.run("CREATE PUBLICATION afterword FOR TABLE docs (id, n) WHERE (id > 10 AND '$1' <> '')").await;
     let mut app = project.serve().await;
     app.await_log_read().await;

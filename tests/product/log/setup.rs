@@ -145,10 +145,26 @@ async fn a_database_without_a_readable_log_refuses_the_rule() {
     let mut cluster = Cluster::create().await;
     cluster.server.crash();
     cluster.start_with("-c wal_level=replica").await;
-    assert_contains(
-        &Project::on(&cluster, ITEMS, LOG_ALL).await.fail(&["migrate"]),
-        &["ALTER SYSTEM SET wal_level = logical;"],
-    );
+    let mut project = Project::on(&cluster, ITEMS, LOG_ALL).await;
+    assert_contains(&project.fail(&["migrate"]), &["ALTER SYSTEM SET wal_level = logical;"]);
+
+    // A hosted service is recognised by the role that it has in place of a superuser.
+    project.db.run("CREATE ROLE app LOGIN; GRANT ALL ON items, others TO app").await;
+    project.configure(&format!("database.url = 'postgres://app@{}/postgres'", cluster.server.address()));
+    for (role, hints) in [
+        (
+            "rds_superuser",
+            ["`rds.logical_replication` to 1 in the RDS parameter group", "GRANT rds_replication TO app;"],
+        ),
+        ("cloudsqlsuperuser", ["`cloudsql.logical_decoding` to on", "ALTER ROLE app REPLICATION;"]),
+        ("azure_pg_admin", ["`wal_level` to logical in Azure's", "`max_slot_wal_keep_size` to 51200"]),
+    ] {
+        project.db.run(&format!("CREATE ROLE {role}")).await;
+        let report = project.fail(&["migrate"]);
+        assert_contains(&report, &hints);
+        assert!(!report.contains("ALTER SYSTEM"), "{report}");
+        project.db.run(&format!("DROP ROLE {role}")).await;
+    }
 }
 
 #[tokio::test]

@@ -15,6 +15,7 @@ mod decoder;
 mod dump;
 mod earlier_prepares;
 mod gtids;
+mod hosting;
 mod integrity;
 mod partitions;
 mod positions;
@@ -27,7 +28,6 @@ mod stream;
 mod table_map;
 mod transaction_buffer;
 
-use std::path::Path;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -38,6 +38,7 @@ use super::protocol::{
 };
 use crate::db::mysql::Mysql;
 use crate::db::mysql::address::Address;
+use crate::db::url::ServerUrl;
 use crate::error::{Error, Result};
 use crate::event::Lsn;
 use crate::model::catalog::Table;
@@ -59,8 +60,8 @@ fn required(binlog_position: Option<&BinlogPosition>) -> Result<&BinlogPosition>
 }
 
 impl Binlog {
-    pub fn open(address: &str, server_id: Option<u32>, directory: &Path) -> anyhow::Result<Self> {
-        Ok(Self { database: Arc::new(Mysql::open(address, POOL_SIZE, directory)?), server_id })
+    pub fn open(url: ServerUrl, server_id: Option<u32>) -> anyhow::Result<Self> {
+        Ok(Self { database: Arc::new(Mysql::open(url, POOL_SIZE)?), server_id })
     }
 
     fn address(&self) -> &Address {

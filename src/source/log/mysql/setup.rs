@@ -3,6 +3,7 @@
 
 use std::collections::HashMap;
 
+use super::hosting::{Hosting, RDS_RETENTION, RDS_TABLE};
 use super::positions;
 use crate::db::mysql::catalog::portable_name;
 use crate::db::mysql::connection::Flavour;
@@ -16,7 +17,8 @@ use crate::source::log::protocol::{Finding, Inspection, TableInspection};
 use crate::value::{Row, Value};
 
 const VARIABLES: &str = "SHOW GLOBAL VARIABLES WHERE Variable_name IN ('log_bin', 'binlog_format', 'binlog_row_image', \
-    'binlog_row_metadata', 'binlog_row_value_options', 'read_only', 'log_slave_updates')";
+    'binlog_row_metadata', 'binlog_row_value_options', 'read_only', 'log_slave_updates', 'version', 'basedir', \
+    'aurora_version')";
 const REQUIRED_SETTINGS: [(&str, &str); 4] = [
     ("binlog_format", "ROW"),
     ("binlog_row_image", "FULL"),
@@ -47,9 +49,14 @@ pub async fn inspect(session: &mut Session, tables: &[&Table]) -> Result<Inspect
     let grants = text_rows(session, "SHOW GRANTS").await?.concat();
     let user = text_rows(session, "SELECT current_user()").await?.concat().concat();
     let user = user.rsplit_once('@').map_or(user.clone(), |(name, host)| format!("{}@{}", quoted(name), quoted(host)));
-    let mut findings = check_settings(&variables, session.flavour);
+    let has_rds_table = !text_rows(session, RDS_TABLE).await?.is_empty();
+    let retention = if has_rds_table { text_rows(session, RDS_RETENTION).await.ok() } else { None };
+    let retention = retention.map(|rows| rows.concat().concat());
+    let hosting = Hosting::detect(&variables, session.flavour, has_rds_table);
+    let mut findings = check_settings(&variables, hosting);
     findings.extend(check_privileges(&grants, &user, session.flavour));
     let filters = if findings.is_empty() { positions::filters(session).await? } else { Default::default() };
+    findings.extend(hosting.check_retention(retention.as_deref(), &user));
 
     let mut results = Vec::new();
     let mut by_schema = HashMap::new();
@@ -72,26 +79,19 @@ pub async fn inspect(session: &mut Session, tables: &[&Table]) -> Result<Inspect
     Ok(Inspection { findings, ops: vec![Op::Insert, Op::Update, Op::Delete], tables: results, ..Inspection::default() })
 }
 
-fn check_settings(variables: &HashMap<String, String>, flavour: Flavour) -> Vec<Finding> {
+fn check_settings(variables: &HashMap<String, String>, hosting: Hosting) -> Vec<Finding> {
     let is = |name: &str, value: &str| variables.get(name).is_some_and(|it| it == value);
-    let restart = |lines: &str| format!("put {lines} under [mysqld] in its option file, and restart it");
     let mut findings = Vec::new();
     if !is("log_bin", "ON") {
-        findings.push(Finding::error("the server keeps no binlog", restart("`log_bin` and a `server_id`")));
+        findings.push(Finding::error("the server keeps no binlog", hosting.enable_binlog()));
     }
     if is("read_only", "ON") && is("log_slave_updates", "OFF") {
         let message = "the server is read-only, and leaves what it replicates out of its binlog";
-        findings.push(Finding::error(message, restart("`log_slave_updates`")));
+        findings.push(Finding::error(message, hosting.turn_on_and_restart("`log_slave_updates`")));
     }
     for (name, wanted) in REQUIRED_SETTINGS {
         if let Some(value) = variables.get(name).filter(|value| *value != wanted) {
-            let hint = match flavour {
-                Flavour::Mysql => format!("run `SET PERSIST {name} = '{wanted}'`, and have the writers reconnect"),
-                Flavour::Mariadb => format!(
-                    "run `SET GLOBAL {name} = '{wanted}'`, put it in the option file too, and have the writers reconnect"
-                ),
-            };
-            findings.push(Finding::error(format!("the server's `{name}` is {value}"), hint));
+            findings.push(Finding::error(format!("the server's `{name}` is {value}"), hosting.set(name, wanted)));
         }
     }
     findings

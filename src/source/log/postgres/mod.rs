@@ -1,12 +1,13 @@
 //! Implements [`Log`] for PostgreSQL, using logical replication with the built-in `pgoutput` plugin.
 //!
 //! This file manages the replication slot and opens streams and table readers. The submodules do the rest:
-//! - Setup checks: `setup` (server, role and publication) and `identity` (replica identities).
+//! - Setup checks: `setup` (server, role and publication), `hosting` (its hints) and `identity` (replica identities).
 //! - Streaming: `wire` (connection), `pgoutput` (message parser), `text` (values to JSON) and `stream`, which adds what
 //!   the log omits with the help of `describe`, `toast` and `partition_identity`.
 //! - Reading tables: `snapshot`, `scan_plan` and `watermarks` (existing rows), and `partition_catalog` (partitions).
 
 mod describe;
+mod hosting;
 mod identity;
 mod partition_catalog;
 mod partition_identity;
@@ -20,7 +21,6 @@ mod toast;
 mod watermarks;
 mod wire;
 
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -33,6 +33,7 @@ use super::protocol::{
 use crate::db::postgres::Postgres;
 use crate::db::postgres::dialect::literal;
 use crate::db::sql::{Driver, Query, Session, Workload, quote};
+use crate::db::url::ServerUrl;
 use crate::db::{Access, Deadline};
 use crate::error::{Error, Result};
 use crate::event::{Lsn, Op};
@@ -68,8 +69,8 @@ pub struct PostgresLog {
 }
 
 impl PostgresLog {
-    pub fn open(address: &str, slot: &str, publication: &str, directory: &Path) -> anyhow::Result<Self> {
-        let database = Arc::new(Postgres::open(address, POOL_SIZE, directory)?);
+    pub fn open(url: ServerUrl, slot: &str, publication: &str) -> anyhow::Result<Self> {
+        let database = Arc::new(Postgres::open(url, POOL_SIZE)?);
         Ok(Self { database, slot: slot.to_owned(), publication: publication.to_owned() })
     }
 

@@ -5,6 +5,7 @@
 use tokio_postgres::Row;
 
 use super::PostgresLog;
+use super::hosting::{Hosting, SERVICE_ROLE};
 use crate::db::postgres::Postgres;
 use crate::db::postgres::dialect::literal;
 use crate::db::sql::{Dialect, join, quote};
@@ -107,8 +108,10 @@ impl PostgresLog {
     pub(super) async fn inspection(&self, tables: &[&Table], full: &[&str]) -> Result<Inspection> {
         let Some(server) = self.rows(SERVER).await?.pop() else { return Ok(Inspection::default()) };
         let version = server.get("version");
-        let mut findings = server_findings(&server);
-        if self.database.0.is_behind_pooler.load(std::sync::atomic::Ordering::SeqCst) {
+        let service = self.rows(SERVICE_ROLE).await?;
+        let hosting = Hosting::from_service_role(service.first().and_then(|row| row.get(0)));
+        let mut findings = server_findings(&server, hosting);
+        if self.database.0.server.is_behind_pooler() {
             let hint = "give `url` under [log] the address of the server itself";
             findings.push(Finding::warning("a pooler may not pass a replication connection on", hint));
         }
@@ -171,24 +174,24 @@ impl PostgresLog {
     }
 }
 
-fn server_findings(server: &Row) -> Vec<Finding> {
-    let set = |setting| format!("run `ALTER SYSTEM SET {setting};` and restart the server");
-    let grant = format!("run `ALTER ROLE {} REPLICATION;`", server.get::<_, &str>("role"));
+fn server_findings(server: &Row, hosting: Hosting) -> Vec<Finding> {
+    let raise = |setting| hosting.set_and_restart(setting, "10");
+    let grant = hosting.grant_replication(server.get("role"));
     let unbounded = Finding::warning(
         "`max_slot_wal_keep_size` is unlimited, so the slot can fill the server's disk while Afterword is stopped",
-        "run `ALTER SYSTEM SET max_slot_wal_keep_size = '50GB'; SELECT pg_reload_conf();` with a size that the disk has",
+        hosting.limit_slot_size(),
     );
     let synchronous = Finding::warning(
         "`synchronous_standby_names` has a `*`, so the server may take Afterword for a standby, and commits wait for it",
         "list the standbys by name",
     );
     let too_old = Finding::error("this server's log cannot be read", "use PostgreSQL 13 or later");
-    let too_few_slots = Finding::error("`max_replication_slots` is below 2", set("max_replication_slots = 10"));
+    let too_few_slots = Finding::error("`max_replication_slots` is below 2", raise("max_replication_slots"));
     let requirements = [
         (server.get::<_, i32>("version") >= 130_000, too_old),
-        (server.get("is_logical"), Finding::error("`wal_level` is not `logical`", set("wal_level = logical"))),
+        (server.get("is_logical"), Finding::error("`wal_level` is not `logical`", hosting.enable_logical_decoding())),
         (server.get("has_slots"), too_few_slots),
-        (server.get("has_senders"), Finding::error("`max_wal_senders` is below 2", set("max_wal_senders = 10"))),
+        (server.get("has_senders"), Finding::error("`max_wal_senders` is below 2", raise("max_wal_senders"))),
         (server.get("may_replicate"), Finding::error("the role may not read the log", grant)),
         (!server.get::<_, bool>("is_unbounded"), unbounded),
         (!server.get::<_, bool>("takes_any_standby"), synchronous),

@@ -9,18 +9,20 @@ use std::sync::Arc;
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use postgres_protocol::authentication::{md5_hash, sasl};
 use postgres_protocol::message::frontend;
+use rustls::ClientConfig;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadHalf, WriteHalf};
 use tokio::net::TcpStream;
 use tokio_postgres::Config;
-use tokio_postgres::config::{ChannelBinding, Host, SslMode, SslNegotiation, TargetSessionAttrs};
+use tokio_postgres::config::{ChannelBinding, Host, SslMode, SslNegotiation};
 
 use super::pgoutput::{self, Cell, Fields, Malformed};
 use crate::db::Deadline;
 use crate::db::postgres::connection::{Connections, SET_TEXT_FORMATS};
 use crate::db::postgres::encoding::Encoding;
+use crate::db::postgres::hosts::{Failure, SERVER_STATE, ServerState};
 use crate::db::postgres::session::Session;
-use crate::db::postgres::tls::binding_hash;
+use crate::db::postgres::tls::{binding_hash, is_tls_error};
 use crate::error::{Error, Result};
 
 /// The `application_name`, by which an instance tells other Afterword instances from unrelated clients.
@@ -53,6 +55,8 @@ pub struct Incoming {
     buffer: BytesMut,
     /// The connection's encoding. `try_next` converts messages, so its callers see only UTF-8.
     encoding: Arc<Encoding>,
+    /// The SQLSTATE of the last ErrorResponse.
+    error_state: String,
 }
 
 pub type TextRow = Vec<Option<String>>;
@@ -103,6 +107,7 @@ impl Incoming {
         let [message, state] = [b'M', b'C'].map(|code| self.encoding.decode(field(code).unwrap_or_default()));
         // A publication's row filter can raise a data exception (class 22) whose message quotes the value.
         let message = if state.starts_with("22") { crate::db::redaction::before_values(&message) } else { &message };
+        self.error_state = state.to_string();
         Err(Error::unavailable(format!("{message} (SQLSTATE {state})")))
     }
 
@@ -119,37 +124,37 @@ impl Incoming {
 impl Wire {
     /// Connects to the first of the URL's hosts that accepts the connection and meets `target_session_attrs`.
     pub async fn connect(connections: &Connections, purpose: Purpose) -> Result<Self> {
-        let config = &connections.config;
-        let mut failure = Error::unavailable("the URL names no host");
-        for host_index in 0..config.get_hosts().len().max(config.get_hostaddrs().len()) {
-            let timeout = config.get_connect_timeout().copied().unwrap_or_default();
-            match tokio::time::timeout(timeout, Self::connect_to(connections, host_index, purpose)).await {
-                Ok(Ok(wire)) => return Ok(wire),
-                Ok(Err(error)) => failure = error,
-                Err(_) => failure = Error::unavailable("timed out"),
-            }
-        }
-        Err(Error::unavailable(format!("no replication connection: {failure}")))
-    }
-
-    async fn connect_to(connections: &Connections, host_index: usize, purpose: Purpose) -> Result<Self> {
-        let (socket, binding) = open_socket(connections, host_index).await?;
-        let (socket, outgoing) = tokio::io::split(socket);
-        let incoming = Incoming { socket, buffer: BytesMut::new(), encoding: Arc::new(Encoding::Utf8) };
-        let mut wire = Self { incoming, outgoing };
-        wire.log_in(&connections.config, binding, purpose).await?;
-        let state = wire.query(&format!("{SET_TEXT_FORMATS}; {SETTINGS}; SELECT pg_is_in_recovery()")).await?;
-        let encoding = match connections.encoding.get() {
+        let server = &connections.server;
+        let opened = server.address.connect(|config| Self::open(config, &server.address.tls.config, purpose)).await;
+        let mut wire = opened.map_err(|why| Error::unavailable(format!("no replication connection: {why}")))?;
+        let encoding = match server.encoding.get() {
             Some(known) => known.clone(),
             None => Session::acquire(connections, Deadline::distant()).await?.encoding(),
         };
+        // The names of types must be written as the pool's connections write them.
+        if let Some(search_path) = server.search_path_statement(false).filter(|_| !server.is_behind_pooler()) {
+            wire.query(&search_path).await?;
+        }
         if !matches!(*encoding, Encoding::Utf8) {
             wire.query(NO_CONVERSION).await?;
             wire.incoming.encoding = encoding;
         }
-        let needs_primary = connections.config.get_target_session_attrs() == TargetSessionAttrs::ReadWrite;
-        let is_standby = state.last() != Some(&vec![Some("f".into())]);
-        if needs_primary && is_standby { Err(Error::unavailable("the server is a standby")) } else { Ok(wire) }
+        Ok(wire)
+    }
+
+    async fn open(config: Config, tls: &Arc<ClientConfig>, purpose: Purpose) -> Result<(Self, ServerState), Failure> {
+        let (socket, binding) = open_socket(&config, tls).await?;
+        let (socket, outgoing) = tokio::io::split(socket);
+        let encoding = Arc::new(Encoding::Utf8);
+        let incoming = Incoming { socket, buffer: BytesMut::new(), encoding, error_state: String::new() };
+        let mut wire = Self { incoming, outgoing };
+        match wire.log_in(&config, binding, purpose).await {
+            Err(error) if wire.incoming.error_state == "28000" => return Err(Failure::NotAdmitted(error)),
+            outcome => outcome?,
+        }
+        let row = wire.query(&format!("{SET_TEXT_FORMATS}; {SETTINGS}; {SERVER_STATE}")).await?.pop();
+        let is_true = |column: usize| row.as_ref().and_then(|row| row.get(column)?.as_deref()) != Some("f");
+        Ok((wire, ServerState { is_standby: is_true(0), is_read_only: is_true(1) }))
     }
 
     async fn send(&mut self, write: impl FnOnce(&mut BytesMut) -> io::Result<()>) -> Result<()> {
@@ -256,23 +261,25 @@ impl Wire {
     }
 }
 
-/// Connects to one host. With TLS, also returns the hash of the server's certificate, for channel binding.
-async fn open_socket(connections: &Connections, host_index: usize) -> Result<(Box<dyn Socket>, Option<Vec<u8>>)> {
-    let config = &connections.config;
-    let port = config.get_ports().get(host_index).or(config.get_ports().first()).copied().unwrap_or(5432);
-    let address = config.get_hostaddrs().get(host_index).map(ToString::to_string);
-    let name = match config.get_hosts().get(host_index) {
+/// Connects to the one host of `config`. With TLS, also returns the hash of its certificate, for channel binding.
+async fn open_socket(config: &Config, tls: &Arc<ClientConfig>) -> Result<(Box<dyn Socket>, Option<Vec<u8>>), Failure> {
+    let (name, address) = match (config.get_hosts(), config.get_hostaddrs(), config.get_ports()) {
+        ([Host::Tcp(name)], &[address], &[port]) => (name, (address, port)),
         #[cfg(unix)]
-        Some(Host::Unix(directory)) => {
+        ([Host::Unix(directory)], [], [port]) => {
             let socket = tokio::net::UnixStream::connect(directory.join(format!(".s.PGSQL.{port}"))).await?;
             return Ok((Box::new(socket), None));
         }
-        Some(Host::Tcp(name)) => name,
-        None => address.as_deref().unwrap_or_default(),
+        _ => return Err(Error::unavailable("a socket's directory cannot have a `hostaddr`").into()),
     };
-    let mut socket = TcpStream::connect((address.as_deref().unwrap_or(name), port)).await?;
+    let mut socket = TcpStream::connect(address).await?;
     socket.set_nodelay(true)?;
-    SockRef::from(&socket).set_tcp_keepalive(&TcpKeepalive::new().with_time(config.get_keepalives_idle()))?;
+    if config.get_keepalives() {
+        let keepalive = TcpKeepalive::new().with_time(config.get_keepalives_idle());
+        let keepalive = config.get_keepalives_interval().into_iter().fold(keepalive, TcpKeepalive::with_interval);
+        let keepalive = config.get_keepalives_retries().into_iter().fold(keepalive, TcpKeepalive::with_retries);
+        SockRef::from(&socket).set_tcp_keepalive(&keepalive)?;
+    }
     #[cfg(target_os = "linux")]
     SockRef::from(&socket).set_tcp_user_timeout(config.get_tcp_user_timeout().copied())?;
 
@@ -289,11 +296,13 @@ async fn open_socket(connections: &Connections, host_index: usize) -> Result<(Bo
     if !has_tls {
         return match config.get_ssl_mode() {
             SslMode::Disable | SslMode::Prefer => Ok((Box::new(socket), None)),
-            _ => Err(Error::unavailable("the server does not support TLS")),
+            _ => Err(Error::unavailable("the server does not support TLS").into()),
         };
     }
     let name = rustls::pki_types::ServerName::try_from(name.to_owned()).map_err(Error::unavailable)?;
-    let socket = tokio_rustls::TlsConnector::from(connections.tls_config.clone()).connect(name, socket).await?;
+    let socket = tokio_rustls::TlsConnector::from(tls.clone()).connect(name, socket).await;
+    let socket =
+        socket.map_err(|error| if is_tls_error(&error) { Failure::Handshake(error.into()) } else { error.into() })?;
     let hash = socket.get_ref().1.peer_certificates().and_then(|chain| binding_hash(chain.first()?));
     Ok((Box::new(socket), hash))
 }

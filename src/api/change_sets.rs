@@ -36,15 +36,14 @@ pub enum Request {
         page: Page,
         detail: Detail,
     },
-    /// Like a `List` of summaries without the total, so its cost does not grow with the number of change sets.
-    Recent {
+    /// One bounded step of a search, whose cost does not grow with the number of change sets.
+    Browse {
         selector: SetSelector,
-        last: Option<i64>,
+        /// The `next` of the step before.
+        before: Option<String>,
         limit: usize,
     },
-    ReviewQueue {
-        limit: usize,
-    },
+    ReviewQueue(QueuePage),
     /// Undoes the change sets as one unit, newest first.
     Undo {
         ids: Vec<i64>,
@@ -62,6 +61,14 @@ pub enum Request {
         reason: Option<String>,
         is_forced: bool,
     },
+}
+
+pub struct QueuePage {
+    pub page: Page,
+    /// The `cursor` of the entry after which the list begins.
+    pub after: Option<String>,
+    /// Lists only the sets that the caller may approve or reject.
+    pub is_decidable: bool,
 }
 
 /// A change set must match every field that is set.

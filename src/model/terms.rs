@@ -23,15 +23,29 @@ pub struct TableChanges {
     /// The columns that an update changed.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub columns: BTreeSet<String>,
+    /// For each operation that changed only one row, that row's key, as in an event's subject.
+    #[serde(skip_serializing_if = "is_default")]
+    pub keys: [Option<Box<str>>; 3],
 }
+
+/// A longer key would not fit a summary's line.
+const MAX_KEY_BYTES: usize = 64;
 
 impl TableChanges {
     pub fn new(name: &str) -> Self {
         Self { name: name.to_owned(), ..Self::default() }
     }
 
-    pub fn add<'a>(&mut self, op: Op, changed: impl IntoIterator<Item = &'a str>) {
+    /// Counts a row change. `key` is called only for the first of its operation.
+    pub fn add<'a>(
+        &mut self,
+        op: Op,
+        changed: impl IntoIterator<Item = &'a str>,
+        key: impl FnOnce() -> Option<String>,
+    ) {
         self.counts[op as usize] += 1;
+        let key = if self.count(op) == 1 { key() } else { None };
+        self.keys[op as usize] = key.filter(|key| (1..=MAX_KEY_BYTES).contains(&key.len())).map(Box::from);
         for column in changed {
             if !self.columns.contains(column) {
                 self.columns.insert(column.to_owned());

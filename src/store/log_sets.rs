@@ -11,8 +11,9 @@ use serde::{Deserialize, Serialize};
 
 use super::{Bitmap, Bitmaps, Member};
 use crate::db::Page;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::event::{Lsn, Op};
+use crate::model::system_tables::change_sets::sets::UNDONE;
 use crate::model::{CombinedRules, TableChanges, catalog};
 use crate::value::Row;
 
@@ -46,7 +47,8 @@ pub struct LogSet {
     pub tenant: Option<String>,
     pub txid: Option<String>,
     pub details: SetDetails,
-    pub decision: Option<Decision>,
+    #[serde(default)]
+    pub decisions: Decisions,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -76,12 +78,41 @@ impl LogSet {
     }
 }
 
+/// A review or an undo of a change set, whether from the API or from the log.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Decision {
-    /// `approved`, `rejected` or `force-rejected`.
+    /// `approved`, `rejected`, `force-rejected` or `undone`.
     pub name: String,
     pub by: Option<String>,
     pub reason: Option<String>,
+    pub at: Option<i64>,
+    /// Some of the set's rows did not go back.
+    #[serde(default)]
+    pub is_partial: bool,
+}
+
+impl Decision {
+    pub fn is_review(&self) -> bool {
+        self.name != UNDONE
+    }
+
+    pub fn to_line(&self) -> Result<String> {
+        Ok(serde_json::to_string(self).map_err(Error::internal)? + "\n")
+    }
+}
+
+/// A set's decisions, oldest first. Each is stored as one line of JSON, so that SQL can append it.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Decisions(pub Vec<Decision>);
+
+impl Decisions {
+    pub fn parse(lines: &str) -> Option<Self> {
+        lines.lines().map(|line| serde_json::from_str(line).ok()).collect::<Option<_>>().map(Self)
+    }
+
+    pub fn last_review(&self) -> Option<&Decision> {
+        self.0.iter().rfind(|decision| decision.is_review())
+    }
 }
 
 /// What an undo, a decision or the end of a window does to some sets.
@@ -145,7 +176,10 @@ pub struct LogSetQuery {
     /// The set must be visible in one of these ways.
     pub visible: Vec<Visibility>,
     pub ids: Option<Vec<i64>>,
+    pub above_id: Option<i64>,
     pub below_id: Option<i64>,
+    /// The set has one of these holds, and that has not ended.
+    pub holds: Option<Vec<i64>>,
     /// The state, with the time at which to decide whether a window has closed.
     pub state: Option<(String, i64)>,
     pub awaits_review: bool,
@@ -158,6 +192,13 @@ pub struct LogSetQuery {
     pub since: Option<i64>,
     pub until: Option<i64>,
     pub min_rows: Option<u64>,
+}
+
+impl LogSetQuery {
+    /// Returns whether an index other than the primary key finds the matching sets.
+    pub fn is_indexed(&self) -> bool {
+        self.key.is_some() || self.awaits_review || self.min_rows > Some(1)
+    }
 }
 
 #[derive(Clone)]

@@ -19,15 +19,22 @@
 //! - A transition is one transaction: the rows, the events and the state change together or not at all.
 //! - A row is restored exactly, apart from the columns that every write changes, or it conflicts and is left alone.
 //! - An undone row's event is suppressed if no sink has claimed it, and otherwise gets exactly one compensation.
+//! - Each review and undo is appended to the set's decisions (`decisions`), with the transition that it causes.
 //! - The closing of the undo window never releases a set that awaits review.
 
+mod blockers;
+mod browse;
 mod columns;
 mod compare;
 mod corrections;
+mod cursor;
+mod decisions;
 mod events;
 mod inverses;
 mod log;
 mod parser;
+mod permissions;
+mod queue;
 mod related;
 pub mod release;
 mod revert;
@@ -35,17 +42,19 @@ mod review;
 mod rows;
 mod search;
 mod sets;
+mod summary;
 mod view;
 
 use async_trait::async_trait;
 
 use crate::api::caller::Context;
-use crate::api::change_sets::{ChangeSets, Request};
+use crate::api::change_sets::{ChangeSets, QueuePage, Request};
 use crate::api::write;
 use crate::db::{Access, Deadline, Page, Target, Transaction};
 use crate::error::{Error, Result};
 use crate::store::{LOG_SET_IDS, MarkToken};
 use crate::value::Json;
+use cursor::Cursor;
 use log::PreparedUndo;
 use revert::Rejection;
 use rows::Contents;
@@ -98,8 +107,8 @@ impl Undo {
 impl ChangeSets for Undo {
     async fn run(&self, request: &Request, context: Context<'_>) -> Result<Json> {
         if let Request::List { page: Page { limit, .. }, .. }
-        | Request::Recent { limit, .. }
-        | Request::ReviewQueue { limit } = request
+        | Request::Browse { limit, .. }
+        | Request::ReviewQueue(QueuePage { page: Page { limit, .. }, .. }) = request
             && *limit > context.limits.page_rows
         {
             return Err(Error::too_large("page-rows", context.limits.page_rows, "ask for fewer sets"));
@@ -143,7 +152,7 @@ fn admission_target(request: &Request) -> Target {
     let locked_set = match request {
         Request::Undo { ids, .. } | Request::Reject { ids, .. } => ids.iter().max(),
         Request::Approve { id, .. } => Some(id),
-        Request::Show { .. } | Request::List { .. } | Request::Recent { .. } | Request::ReviewQueue { .. } => None,
+        Request::Show { .. } | Request::List { .. } | Request::Browse { .. } | Request::ReviewQueue(_) => None,
     };
     Target::table("change sets").with_row(locked_set)
 }
@@ -163,10 +172,10 @@ async fn dispatch(
         Request::List { selector, page, detail, .. } => {
             search::list(undo, context, transaction, selector, (*page, *detail)).await
         }
-        Request::Recent { selector, last, limit } => {
-            search::recent(undo, context, transaction, selector, (*last, *limit)).await
+        Request::Browse { selector, before, limit } => {
+            browse::step(undo, context, transaction, selector, (Cursor::parse(before.as_deref())?, *limit)).await
         }
-        Request::ReviewQueue { limit } => review::queue(undo, context, transaction, *limit).await,
+        Request::ReviewQueue(page) => queue::list(undo, context, transaction, page).await,
         Request::Undo { ids, row, options } => {
             return revert::undo(undo, context, transaction, (ids, row.as_ref()), *options).await;
         }

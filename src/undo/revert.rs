@@ -10,19 +10,20 @@ use std::collections::HashSet;
 use super::compare::{compare, mark_reversed};
 use super::inverses::{self, Restored};
 use super::log::PreparedUndo;
-use super::rows::{ChangedRow, Contents, RowState};
+use super::rows::{Contents, RowState};
 use super::sets::{self, ChangeSet};
-use super::{Answer, Undo, events, search, view};
-use crate::api::caller::{Caller, Context};
+use super::{Answer, Undo, decisions, events, permissions, search, view};
+use crate::api::caller::Context;
 use crate::api::change_sets::UndoOptions;
 use crate::api::write::Writer;
-use crate::api::write::image::{self, Cause};
+use crate::api::write::image::Cause;
 use crate::db::{Lock, Transaction};
 use crate::error::{Code, Error, Result};
 use crate::event::Op;
 use crate::model::system_tables::change_sets::{reversals, sets::REVERSED_AT, sets::STATE};
 use crate::model::{Model, Table, TableId};
-use crate::rules::{OnConflict, Permission};
+use crate::rules::OnConflict;
+use crate::store::Decision;
 use crate::value::{Json, Value};
 
 /// The result of undoing one or more sets. A row that is in several of them counts once.
@@ -62,6 +63,17 @@ impl UndoMode<'_> {
         let by_rule = sets.iter().any(|set| set.terms.refuses_conflicts);
         let refuses_conflicts = on_conflict.map_or(by_rule, |choice| choice == OnConflict::Refuse);
         Self { row: None, refuses_conflicts, is_dry_run, rejection: None }
+    }
+
+    /// Returns the decision to record for a set that the undo leaves in `state`.
+    pub fn decision(&self, context: Context, state: &str) -> Decision {
+        let is_partial = state == sets::PARTIAL;
+        let name = match self.rejection {
+            None => sets::UNDONE,
+            Some(rejection) if rejection.is_forced && is_partial => sets::FORCED,
+            Some(_) => sets::REJECTED,
+        };
+        Decision { is_partial, ..decisions::new(context, name, self.rejection.and_then(|it| it.reason)) }
     }
 }
 
@@ -115,34 +127,11 @@ pub async fn undo(
 ) -> Result<Answer> {
     let sets = sets::lock_all(undo, context, transaction, ids).await?;
     for set in &sets {
-        check_may_undo(context, set)?;
+        permissions::check_may_undo(context, set)?;
     }
     let row = row.map(|(table, key)| search::find_table(context, table).map(|table| (table, &**key))).transpose()?;
     let mode = UndoMode { row, ..UndoMode::new(&sets, options) };
     Ok(undo_locked(undo, context, transaction, &sets, mode).await?.into_answer(&sets, mode))
-}
-
-fn check_may_undo(context: Context, set: &ChangeSet) -> Result<()> {
-    if !set.is_within_reach(context) {
-        return Err(Error::denied("as its reviewer, the caller can only approve or reject this set"));
-    }
-    if !set.is_external()
-        && set.terms.approver_roles.is_some()
-        && (set.requester.is_none() || set.requester != context.caller.user)
-    {
-        return Err(Error::denied("only its requester can undo a set that awaits review: a reviewer can reject it"));
-    }
-    if !set.is_external()
-        && set.requester != context.caller.user
-        && set.existing_tables(context.model).all(|table| table.is_hidden)
-    {
-        return Err(Error::denied("only its requester can undo a set whose tables are all hidden"));
-    }
-    let is_in_window = set.expires_at.is_some_and(|end| context.now < end);
-    if set.state == sets::RELEASED || !is_in_window && ![sets::UNDONE, sets::UNDOING].contains(&&*set.state) {
-        return Err(Error::new(Code::Expired, format!("change set {} can no longer be undone", set.id)));
-    }
-    Ok(())
 }
 
 /// Undoes `sets`, which are locked and newest first.
@@ -157,6 +146,9 @@ pub async fn undo_locked(
     if let Some(set) = sets.iter().find(|set| ![sets::HELD, sets::PARTIAL, sets::UNDOING].contains(&&*set.state)) {
         return Err(Error::new(Code::Conflict, format!("change set {} cannot be undone in its state", set.id)));
     }
+    if !mode.rejection.is_some_and(|it| it.is_forced) {
+        sets.iter().try_for_each(|set| decisions::check_has_room(set))?;
+    }
     let (of_log, of_api): (Vec<_>, Vec<_>) = sets.into_iter().partition(|set| set.log.is_some());
     let mut outcome = Outcome::default();
     if !of_api.is_empty() {
@@ -168,21 +160,6 @@ pub async fn undo_locked(
     Ok(outcome)
 }
 
-/// Returns the caller who writes the restored rows, once the real caller's permissions have been checked.
-pub fn writing_caller(caller: &Caller, sets: &[&ChangeSet]) -> Caller {
-    Caller { is_unguarded: sets.iter().any(|set| set.spans_tenants_for(caller)), ..caller.with_policy_bypass() }
-}
-
-/// Checks the permissions for each row that is still to be undone. `writing` is for `writing_caller`.
-pub fn check_all_permissions(context: Context, writing: Context, contents: &Contents, mode: UndoMode) -> Result<()> {
-    if mode.rejection.is_some() && writing.caller.is_unguarded {
-        return Ok(());
-    }
-    let checked = if mode.rejection.is_some() { writing } else { context };
-    let mut rows = contents.rows.iter().filter(|row| !matches!(row.state, RowState::Reversed | RowState::Skipped));
-    rows.try_for_each(|row| check_permissions(checked, contents, row))
-}
-
 async fn undo_api_sets(
     context: Context<'_>,
     transaction: &mut dyn Transaction,
@@ -190,7 +167,7 @@ async fn undo_api_sets(
     mode: UndoMode<'_>,
 ) -> Result<Outcome> {
     debug_assert!(sets.is_sorted_by(|newer, older| newer.id >= older.id));
-    let privileged = writing_caller(context.caller, sets);
+    let privileged = permissions::writing_caller(context.caller, sets);
     let writing = Context { caller: &privileged, ..context };
     let mut contents = load(context.model, transaction, sets).await?;
     contents.spans_tenants = privileged.is_unguarded;
@@ -200,7 +177,7 @@ async fn undo_api_sets(
     }
     compare(context, transaction, sets, &mut contents, Some(Lock::RowAndKey)).await?;
     let unfinished = mode.row.map(|row| skip_other_rows(&mut contents, row)).unwrap_or_default();
-    check_all_permissions(context, writing, &contents, mode)?;
+    permissions::check_all_permissions(context, writing, &contents, mode)?;
     let restored = inverses::apply(writing, transaction, &mut contents).await?;
     contents.check_model_is_current(transaction).await?;
 
@@ -213,6 +190,8 @@ async fn undo_api_sets(
     };
     let table = &sets::system_tables(context.model)?.sets;
     transaction.update(table, &[STATE, REVERSED_AT], &Vec::from_iter(sets.iter().map(state))).await?;
+    let decided = Vec::from_iter(sets.iter().map(|&set| (set, mode.decision(context, outcome.state_of(set.id)))));
+    decisions::record(context, transaction, &decided).await?;
     Ok(outcome)
 }
 
@@ -295,37 +274,4 @@ async fn record_reversals(
 /// Returns the table whose history recorded the set's writes to `table`: an ancestor that the set names, or `table`.
 fn history_owner<'a>(model: &'a Model, table: &'a Table, named: &HashSet<TableId>) -> &'a Table {
     table.ancestors.iter().find(|id| named.contains(id)).map_or(table, |&id| &model.tables[id])
-}
-
-/// Checks the permissions that the row's inverse would need as an ordinary write. Changes made by triggers need none.
-fn check_permissions(context: Context, contents: &Contents, row: &ChangedRow) -> Result<()> {
-    let table = row.table;
-    let caller = context.caller;
-    let written = || contents.deltas_of(row).filter(|delta| delta.cause != Cause::Trigger && !delta.is_external);
-    if written().next().is_none() {
-        return Ok(());
-    }
-    let first = contents.first(row).before.as_ref();
-    let last = contents.last(row).after.as_ref();
-    // With a schema conflict the owner column may be unidentifiable. Such a row is left unchanged, so skip the check.
-    if row.schema_conflict.is_none() && ![first, last].into_iter().flatten().all(|image| caller.owns(table, image)) {
-        return Err(Error::denied(format!("the set holds rows of `{}` that are not the caller's", table.aggregate)));
-    }
-    let (Some(first), Some(last)) = (first, last) else {
-        return caller.may(table, if first.is_some() { Permission::Create } else { Permission::Delete });
-    };
-    caller.may(table, Permission::Update)?;
-    let differs = |column: usize, a: &image::Image, b: &image::Image| {
-        a[column].as_ref().zip(b[column].as_ref()).is_some_and(|(a, b)| !image::same_value(table, column, a, b))
-    };
-    let is_written = |&column: &usize| {
-        let images = || written().map(|delta| delta.before.as_ref().zip(delta.after.as_ref()));
-        differs(column, first, last) && images().any(|images| images.is_none_or(|(a, b)| differs(column, a, b)))
-    };
-    let is_automatic =
-        |column: &usize| image::changes_on_write(table, *column) || table.guards.stamps.contains_key(column);
-    for column in (0..first.len()).filter(|column| is_written(column) && !is_automatic(column)) {
-        caller.may_write_column(table, column)?;
-    }
-    Ok(())
 }

@@ -1,22 +1,21 @@
-//! The review queue, and the approval or rejection of the change sets in it.
+//! Approves or rejects the change sets that await review, and checks who may.
 
 use super::revert::{Rejection, UndoMode};
 use super::sets::{self, ChangeSet};
-use super::{Answer, Undo, events, revert, view};
+use super::{Answer, Undo, decisions, events, revert};
 use crate::api::caller::Context;
 use crate::api::change_sets::UndoOptions;
-use crate::db::{Page, Transaction};
+use crate::db::Transaction;
 use crate::error::{Code, Error, Result};
 use crate::model::Table;
 use crate::model::schema_history::ResolvedTable;
-use crate::model::system_tables::change_sets::{outbox, terms};
+use crate::model::system_tables::change_sets::outbox;
 use crate::rules::{OnConflict, Permission};
-use crate::store::{LogSetQuery, Visibility};
-use crate::value::{Json, Value};
+use crate::value::Json;
 
 /// Returns whether the caller may read all of the set's tables. A dropped or denied table has no rules to apply, so it
 /// counts as readable if it never had a policy.
-fn may_read_all(context: Context, set: &ChangeSet) -> bool {
+pub fn may_read_all(context: Context, set: &ChangeSet) -> bool {
     let caller = context.caller;
     set.spans_tenants_for(caller)
         || set.resolve_tables(context.model).all(|then| match then {
@@ -29,15 +28,15 @@ fn may_read_all(context: Context, set: &ChangeSet) -> bool {
 }
 
 /// How many of a set's rows are within the caller's row scopes.
-#[derive(PartialEq)]
-enum InScope {
+#[derive(Clone, Copy, PartialEq)]
+pub enum InScope {
     All,
     Some,
     None,
 }
 
 /// Counts only the tables in which the caller has a row scope, or cascaded rows elsewhere would put any set in scope.
-async fn in_scope(
+pub async fn in_scope(
     undo: &Undo,
     context: Context<'_>,
     transaction: &mut dyn Transaction,
@@ -62,57 +61,6 @@ async fn in_scope(
     })
 }
 
-/// Lists the sets that await the caller's review, oldest first. If over `limit`, prefers those that expire soonest.
-pub async fn queue(undo: &Undo, context: Context<'_>, transaction: &mut dyn Transaction, limit: usize) -> Result<Json> {
-    let mut waiting = Vec::new();
-    if undo.has_api_sets(context) {
-        let reviewable = sets::reviewable_filter(context)?;
-        for state in [sets::HELD, sets::PARTIAL] {
-            let mut last = None;
-            let enough = waiting.len() + limit;
-            while waiting.len() < enough {
-                let found = sets::next_page(context.model, transaction, state, &reviewable, last.as_ref()).await?;
-                let Some(set) = found.last() else { break };
-                last = Some(set.clone());
-                add_reviewable(undo, context, transaction, found, (&mut waiting, enough)).await?;
-            }
-        }
-        waiting.sort_by_key(|set| set.id);
-    }
-    if let Some(log) = &undo.log {
-        let query = LogSetQuery { visible: vec![Visibility::All], awaits_review: true, ..LogSetQuery::default() };
-        let enough = waiting.len() + limit;
-        let mut page = Page { limit: 1000, offset: 0 };
-        while waiting.len() < enough {
-            let found = log.find(context, &query, page).await?;
-            if found.is_empty() {
-                break;
-            }
-            page.offset += found.len();
-            add_reviewable(undo, context, transaction, found, (&mut waiting, enough)).await?;
-        }
-        waiting.sort_by_key(|set| set.created_at);
-    }
-    Ok(Json::List(waiting.iter().take(limit).map(|set| view::summary(context, set, None)).collect()))
-}
-
-async fn add_reviewable(
-    undo: &Undo,
-    context: Context<'_>,
-    transaction: &mut dyn Transaction,
-    found: Vec<ChangeSet>,
-    (waiting, enough): (&mut Vec<ChangeSet>, usize),
-) -> Result<()> {
-    for set in
-        found.into_iter().filter(|set| set.awaits_review() && set.is_visible(context) && may_read_all(context, set))
-    {
-        if waiting.len() < enough && in_scope(undo, context, transaction, &set).await? != InScope::None {
-            waiting.push(set);
-        }
-    }
-    Ok(())
-}
-
 async fn check_may_decide(
     undo: &Undo,
     context: Context<'_>,
@@ -120,8 +68,11 @@ async fn check_may_decide(
     set: &ChangeSet,
 ) -> Result<()> {
     set.check_tables_are_known(context.model)?;
+    check_reviewer(context, set, in_scope(undo, context, transaction, set).await?)
+}
+
+pub fn check_reviewer(context: Context, set: &ChangeSet, in_scope: InScope) -> Result<()> {
     let caller = context.caller;
-    let in_scope = in_scope(undo, context, transaction, set).await?;
     if in_scope == InScope::None {
         return Err(sets::not_found(set.id));
     }
@@ -157,11 +108,12 @@ pub async fn approve(
     if !set.is_open() {
         return Err(already_decided(&set));
     }
+    let decision = decisions::new(context, sets::APPROVED, reason);
     if let Some(log) = undo.log_of(id) {
-        return log.approve(context, id, reason).await.map(|()| Json::Bool(true));
+        return log.approve(context, id, decision).await.map(|()| Json::Bool(true));
     }
     super::release::release_locked(context.model, transaction, &[id]).await?;
-    record_decision(context, transaction, &set, sets::APPROVED, reason).await.map(|()| Json::Bool(true))
+    decisions::record(context, transaction, &[(&set, decision)]).await.map(|()| Json::Bool(true))
 }
 
 pub async fn reject(
@@ -172,7 +124,7 @@ pub async fn reject(
     mut options: UndoOptions,
     rejection: Rejection<'_>,
 ) -> Result<Answer> {
-    let Rejection { reason, is_forced } = rejection;
+    let is_forced = rejection.is_forced;
     if is_forced && options.on_conflict.replace(OnConflict::Skip) == Some(OnConflict::Refuse) {
         let message = "a forced rejection leaves conflicting rows behind, so it cannot also refuse them";
         return Err(Error::bad_input(message));
@@ -186,41 +138,12 @@ pub async fn reject(
     }
     let mode = UndoMode { rejection: Some(rejection), ..UndoMode::new(&sets, options) };
     let outcome = revert::undo_locked(undo, context, transaction, &sets, mode).await?;
-    for set in sets.iter().filter(|set| set.state != sets::UNDONE && set.log.is_none()) {
-        if is_forced && outcome.partial.contains(&set.id) {
-            events::end_hold(context.model, transaction, &[set.id], outbox::SUPPRESSED).await?;
-            record_decision(context, transaction, set, sets::FORCED, reason).await?;
-        } else {
-            record_decision(context, transaction, set, sets::REJECTED, reason).await?;
+    if is_forced {
+        let of_api = sets.iter().filter(|set| set.log.is_none()).map(|set| set.id);
+        let left = Vec::from_iter(of_api.filter(|id| outcome.partial.contains(id)));
+        if !left.is_empty() {
+            events::end_hold(context.model, transaction, &left, outbox::SUPPRESSED).await?;
         }
     }
     Ok(outcome.into_answer(&sets, mode))
-}
-
-async fn record_decision(
-    context: Context<'_>,
-    transaction: &mut dyn Transaction,
-    set: &ChangeSet,
-    decision: &str,
-    reason: Option<&str>,
-) -> Result<()> {
-    let table = &sets::system_tables(context.model)?.terms;
-    if !set.terms.is_stored {
-        let roles = set.terms.approver_roles.clone().map(|roles| serde_json::Value::from_iter(roles).to_string());
-        let row = vec![
-            Value::optional_text(roles),
-            Value::Bool(set.terms.bars_requester),
-            Value::optional_text(set.terms.refuses_conflicts.then_some("refuse")),
-            Value::Null,
-            Value::Null,
-            Value::Null,
-            Value::Bool(false),
-            Value::Int(set.id),
-        ];
-        transaction.insert(table, &terms::AGREED, &[row], &[]).await?;
-    }
-    let reviewer = Value::optional_text(context.caller.user.as_deref());
-    let reason = Value::optional_text(reason);
-    let row = vec![Value::Int(set.id), Value::text(decision), reviewer, reason, Value::timestamp(context.now)];
-    transaction.update(table, &[terms::DECISION, terms::DECIDED_BY, terms::REASON, terms::DECIDED_AT], &[row]).await
 }

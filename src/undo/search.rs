@@ -6,7 +6,8 @@ use std::collections::HashSet;
 use percent_encoding::percent_decode_str;
 
 use super::Undo;
-use super::sets::{self, ChangeSet};
+use super::cursor::merge;
+use super::sets::{self, ChangeSet, IdBounds};
 use super::view::{self, DeltaLimit, can_see_table};
 use crate::api::caller::Context;
 use crate::api::change_sets::{Detail, SetSelector};
@@ -19,12 +20,12 @@ use crate::store::{LogSetQuery, Member, Visibility};
 use crate::value::{Json, Value};
 
 /// Where both kinds of set exist, a page is merged in memory from all the sets up to its end.
-const MAX_MERGED: usize = 100_000;
+pub const MAX_MERGED: usize = 100_000;
 /// Each role nests the SQL of a search one level deeper.
 const MAX_ROLES: usize = 32;
 
 /// Matches the sets of the caller's tenant that they requested, or that contain a row which they may read.
-fn visibility_filter(context: Context) -> Result<Filter> {
+fn visibility_filter(context: Context, ids: IdBounds) -> Result<Filter> {
     let mut unscoped = Vec::new();
     let mut scoped = Vec::new();
     let mut is_restricted = false;
@@ -46,7 +47,10 @@ fn visibility_filter(context: Context) -> Result<Filter> {
     if is_restricted {
         scoped.push(Filter::In(deltas::TABLE, unscoped));
         let from = Box::new(sets::system_tables(context.model)?.deltas.clone());
-        let has_row = Filter::ReferencedBy { column: ID, from, by: deltas::SET, filter: Box::new(Filter::Any(scoped)) };
+        let mut of_delta = sets::id_bounds(deltas::SET, ids);
+        of_delta.push(Filter::Any(scoped));
+        let has_row =
+            Filter::ReferencedBy { column: ID, from, by: deltas::SET, filter: Box::new(Filter::All(of_delta)) };
         let is_own = context.caller.user.as_deref().map(|user| sets::equal(REQUESTER, Value::text(user)));
         all.push(Filter::Any(is_own.into_iter().chain([has_row]).collect()));
     }
@@ -63,14 +67,19 @@ pub fn find_table<'a>(context: Context<'a>, name: &str) -> Result<&'a Table> {
     table.ok_or_else(|| Error::bad_input(format!("the caller has no table `{}`", excerpt(name))))
 }
 
-/// A selector, checked and translated for each kind of set. A kind is `None` if no set of it can match.
-struct Search {
-    api: Option<Filter>,
-    log: Option<LogSetQuery>,
+/// A selector, checked and translated for each kind of set.
+pub struct Search<'a> {
+    context: Context<'a>,
+    selector: &'a SetSelector,
+    table: Option<&'a Table>,
+    /// A set of the API can match.
+    pub has_api: bool,
+    /// `None` if there are no sets from the log.
+    pub log: Option<LogSetQuery>,
 }
 
-impl Search {
-    fn new(undo: &Undo, context: Context, selector: &SetSelector) -> Result<Self> {
+impl<'a> Search<'a> {
+    pub fn new(undo: &Undo, context: Context<'a>, selector: &'a SetSelector) -> Result<Self> {
         let table = selector.table.as_deref().map(|name| find_table(context, name)).transpose()?;
         if selector.key.is_some() && table.is_none() {
             return Err(Error::bad_input("a search by key also needs its table"));
@@ -89,48 +98,49 @@ impl Search {
         });
         let includes_own = may_know_actor && may_know_row;
         let has_api = undo.has_api_sets(context) && includes_own && selector.txid.is_none();
-        Ok(Self {
-            api: has_api.then(|| api_filter(context, selector, table)).transpose()?,
-            log: undo.log.as_ref().map(|_| log_query(context, selector, table, includes_own)),
-        })
+        let log = undo.log.as_ref().map(|_| log_query(context, selector, table, includes_own));
+        Ok(Self { context, selector, table, has_api, log })
     }
-}
 
-fn api_filter(context: Context, selector: &SetSelector, table: Option<&Table>) -> Result<Filter> {
-    let system_tables = sets::system_tables(context.model)?;
-    let mut all = vec![visibility_filter(context)?];
-    all.extend(selector.state.as_deref().map(|state| sets::equal(STATE, Value::text(state))));
-    all.extend(selector.actor.as_deref().map(|actor| sets::equal(REQUESTER, Value::text(actor))));
-    all.extend(selector.since.map(|time| Filter::Compare(CREATED_AT, Comparison::AtLeast, Value::timestamp(time))));
-    all.extend(selector.until.map(|time| Filter::Compare(CREATED_AT, Comparison::Less, Value::timestamp(time))));
-    if let Some(rows) = selector.min_rows.filter(|rows| *rows > 1) {
-        let bounds = [(Comparison::Greater, 1), (Comparison::AtLeast, rows.min(i64::MAX as u64).cast_signed())];
-        let filter = Box::new(Filter::All(
-            bounds.map(|(test, rows)| Filter::Compare(terms::ROW_COUNT, test, Value::Int(rows))).into(),
-        ));
-        all.push(Filter::ReferencedBy {
-            column: ID,
-            from: Box::new(system_tables.terms.clone()),
-            by: terms::SET,
-            filter,
-        });
+    /// Each subquery repeats the bounds, since a planner may run it first.
+    pub fn api_filter(&self, ids: IdBounds) -> Result<Filter> {
+        let Self { context, selector, table, .. } = *self;
+        let system_tables = sets::system_tables(context.model)?;
+        let mut all = sets::id_bounds(ID, ids);
+        all.push(visibility_filter(context, ids)?);
+        all.extend(selector.state.as_deref().map(|state| sets::equal(STATE, Value::text(state))));
+        all.extend(selector.actor.as_deref().map(|actor| sets::equal(REQUESTER, Value::text(actor))));
+        all.extend(selector.since.map(|time| Filter::Compare(CREATED_AT, Comparison::AtLeast, Value::timestamp(time))));
+        all.extend(selector.until.map(|time| Filter::Compare(CREATED_AT, Comparison::Less, Value::timestamp(time))));
+        if let Some(rows) = selector.min_rows.filter(|rows| *rows > 1) {
+            let bounds = [(Comparison::Greater, 1), (Comparison::AtLeast, rows.min(i64::MAX as u64).cast_signed())];
+            let bounds = bounds.map(|(test, rows)| Filter::Compare(terms::ROW_COUNT, test, Value::Int(rows)));
+            let filter = Box::new(Filter::All([&bounds[..], &sets::id_bounds(terms::SET, ids)].concat()));
+            all.push(Filter::ReferencedBy {
+                column: ID,
+                from: Box::new(system_tables.terms.clone()),
+                by: terms::SET,
+                filter,
+            });
+        }
+        let mut of_delta = Vec::from_iter(selector.op.map(|op| sets::equal(deltas::OP, Value::text(op.as_str()))));
+        if let Some(table) = table {
+            of_delta.push(Filter::In(deltas::TABLE, table.all_names().map(Value::text).collect()));
+            of_delta.extend(context.caller.images_in_row_scope(table, [deltas::BEFORE, deltas::AFTER])?);
+            of_delta.extend(selector.key.as_deref().map(|subject| key_filter(table, subject)));
+        }
+        if !of_delta.is_empty() {
+            of_delta.extend(sets::id_bounds(deltas::SET, ids));
+            let filter = Box::new(Filter::All(of_delta));
+            all.push(Filter::ReferencedBy {
+                column: ID,
+                from: Box::new(system_tables.deltas.clone()),
+                by: deltas::SET,
+                filter,
+            });
+        }
+        Ok(Filter::All(all))
     }
-    let mut of_delta = Vec::from_iter(selector.op.map(|op| sets::equal(deltas::OP, Value::text(op.as_str()))));
-    if let Some(table) = table {
-        of_delta.push(Filter::In(deltas::TABLE, table.all_names().map(Value::text).collect()));
-        of_delta.extend(context.caller.images_in_row_scope(table, [deltas::BEFORE, deltas::AFTER])?);
-        of_delta.extend(selector.key.as_deref().map(|subject| key_filter(table, subject)));
-    }
-    if !of_delta.is_empty() {
-        let filter = Box::new(Filter::All(of_delta));
-        all.push(Filter::ReferencedBy {
-            column: ID,
-            from: Box::new(system_tables.deltas.clone()),
-            by: deltas::SET,
-            filter,
-        });
-    }
-    Ok(Filter::All(all))
 }
 
 /// Matches the deltas of the row that has this subject.
@@ -192,7 +202,7 @@ pub async fn find(undo: &Undo, context: Context<'_>, transaction: &mut dyn Trans
         if !undo.has_api_sets(context) {
             return Err(sets::not_found(id));
         }
-        return match sets::find(context.model, transaction, id, visibility_filter(context)?, None).await {
+        return match sets::find(context.model, transaction, id, visibility_filter(context, (None, None))?, None).await {
             Err(error) if error.code == Code::NotFound && caller.is_tenantless => {
                 let set = sets::find(context.model, transaction, id, sets::reviewable_filter(context)?, None).await?;
                 if set.is_reviewed_by(caller) { Ok(set) } else { Err(error) }
@@ -212,60 +222,6 @@ pub async fn find(undo: &Undo, context: Context<'_>, transaction: &mut dyn Trans
     }
 }
 
-/// Lists the sets that follow `last` (keyset paging), newest first. Those of the API in one `state` come latest undo
-/// window first, unless there are also sets from the log.
-pub async fn recent(
-    undo: &Undo,
-    context: Context<'_>,
-    transaction: &mut dyn Transaction,
-    selector: &SetSelector,
-    (last_id, limit): (Option<i64>, usize),
-) -> Result<Json> {
-    let search = Search::new(undo, context, selector)?;
-    let page = Page { limit, offset: 0 };
-    let last = match last_id {
-        Some(id) if selector.state.is_some() || undo.log.is_some() => Some(find(undo, context, transaction, id).await?),
-        _ => None,
-    };
-    let last_time = last.as_ref().and_then(|set| set.created_at);
-    let is_last_from_log = last.as_ref().is_some_and(|set| set.log.is_some());
-    let mut found = Vec::new();
-    if let Some(matching) = search.api {
-        let (filter, sort) = if let Some(state) = selector.state.as_deref().filter(|_| undo.log.is_none()) {
-            let (filter, sort) = sets::by_expiry(state, &matching, last.as_ref(), true);
-            (filter, sort.to_vec())
-        } else {
-            let by_time = last_time.map(|time| Filter::Compare(CREATED_AT, Comparison::AtMost, Value::timestamp(time)));
-            let by_id = last_id.map(|id| Filter::Compare(ID, Comparison::Less, Value::Int(id)));
-            let is_older = if is_last_from_log { by_time } else { by_id };
-            (Filter::All(is_older.into_iter().chain([matching]).collect()), sets::NEWEST_FIRST.to_vec())
-        };
-        found = sets::select(context.model, transaction, &filter, &sort, Some(page), None).await?;
-    }
-    if let Some((log, mut query)) = undo.log.as_ref().zip(search.log) {
-        query.below_id = last_id.filter(|_| is_last_from_log);
-        // Of sets with the same time, `merge` puts those from the log first.
-        let before_last = last_time.filter(|_| !is_last_from_log).map(|time| time.as_microsecond());
-        query.until = query.until.into_iter().chain(before_last).min();
-        found = merge(log.find(context, &query, page).await?, found);
-    }
-    Ok(Json::List(found.iter().take(limit).map(|set| view::summary(context, set, Some(Vec::new()))).collect()))
-}
-
-/// Merges two lists that are newest first, keeping the order within each.
-fn merge(of_log: Vec<ChangeSet>, of_api: Vec<ChangeSet>) -> Vec<ChangeSet> {
-    let mut lists = [of_log, of_api].map(|list| list.into_iter().peekable());
-    let newest = || {
-        lists
-            .iter_mut()
-            .filter_map(|list| Some((list.peek()?.created_at, list)))
-            .min_by_key(|(time, _)| Reverse(*time))?
-            .1
-            .next()
-    };
-    std::iter::from_fn(newest).collect()
-}
-
 /// Lists the sets by offset, newest first, with their total count.
 pub async fn list(
     undo: &Undo,
@@ -274,8 +230,9 @@ pub async fn list(
     selector: &SetSelector,
     (page, detail): (Page, Detail),
 ) -> Result<Json> {
-    let Search { api, log: query } = Search::new(undo, context, selector)?;
-    let log = undo.log.as_ref().zip(query.as_ref());
+    let search = Search::new(undo, context, selector)?;
+    let api = search.has_api.then(|| search.api_filter((None, None))).transpose()?;
+    let log = undo.log.as_ref().zip(search.log.as_ref());
     let mut totals = [0, 0];
     if let Some(filter) = &api {
         let table = &sets::system_tables(context.model)?.sets;
@@ -294,7 +251,7 @@ pub async fn list(
         found = sets::select(context.model, transaction, filter, sets::NEWEST_FIRST, Some(read), None).await?;
     }
     if let Some((log, query)) = log.filter(|_| totals[1] > 0) {
-        found = merge(log.find(context, query, read).await?, found);
+        found = merge(log.find(context, query, read).await?, found, |set| Reverse(set.created_at));
     }
     let mut data = Vec::new();
     let mut limit = DeltaLimit::Counted(0);

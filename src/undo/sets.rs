@@ -13,7 +13,7 @@ use crate::model::schema_history::ResolvedTable;
 use crate::model::system_tables::change_sets::{ChangeSetTables, sets, terms};
 use crate::model::{Model, Table, TableChanges};
 use crate::rules::{HoldRule, OnConflict};
-use crate::store::{LogSet, SetDetails};
+use crate::store::{Decision, Decisions, LogSet, SetDetails};
 use crate::value::{Row, Value, temporal};
 
 pub use crate::model::system_tables::change_sets::{
@@ -34,6 +34,7 @@ pub struct ChangeSet {
     /// `None` if the stored value is not a JSON list of names.
     pub tables: Option<Vec<String>>,
     pub terms: Terms,
+    pub decisions: Decisions,
     /// Empty for a set of storage format 1 or of another program.
     pub changes: Vec<TableChanges>,
     pub row_count: Option<u64>,
@@ -41,16 +42,13 @@ pub struct ChangeSet {
     pub log: Option<Box<LogSet>>,
 }
 
-/// The rules in force when the set was created, and the reviewer's decision.
+/// The rules in force when the set was created.
 #[derive(Clone, Default)]
 pub struct Terms {
     /// `Some` if the set needs a review. The reviewer must have all of these roles.
     pub approver_roles: Option<BTreeSet<String>>,
     /// The requester may not review the set: the rule `self-approve: false`.
     pub bars_requester: bool,
-    pub decision: Option<String>,
-    pub decided_by: Option<String>,
-    pub reason: Option<String>,
     /// Whether an undo changes nothing if any row conflicts. A request's `onConflict` overrides this.
     pub refuses_conflicts: bool,
     /// The schema history revision whose names the set uses. `None` for sets of storage format 1 or another program.
@@ -71,6 +69,14 @@ pub fn equal(column: usize, value: Value) -> Filter {
     Filter::Compare(column, Comparison::Identical, value)
 }
 
+/// The ids above the first and below the second, where given.
+pub type IdBounds = (Option<i64>, Option<i64>);
+
+pub fn id_bounds(column: usize, (above, below): IdBounds) -> Vec<Filter> {
+    let bounds = [(Comparison::Greater, above), (Comparison::Less, below)];
+    bounds.into_iter().filter_map(|(test, id)| Some(Filter::Compare(column, test, Value::Int(id?)))).collect()
+}
+
 /// Matches the sets of the caller's tenant. A caller without a tenant matches only the sets without one.
 pub fn tenant_filter(context: Context) -> Filter {
     let Some((claimed, canonical)) = context.caller.tenant.as_deref().zip(context.tenant()) else {
@@ -85,10 +91,23 @@ fn parse_time(value: &Value) -> Option<Timestamp> {
     Offset::UTC.to_timestamp(temporal::to_utc(&value.as_text()?)?).ok()
 }
 
+/// Reads a row of the terms. One of storage format 1 has only its latest review.
+fn decisions_in(row: &Row) -> Decisions {
+    let text = |column: usize| row[column].clone().into_text();
+    let latest_review = |name: String| Decision {
+        is_partial: name == FORCED,
+        name,
+        by: text(terms::DECIDED_BY),
+        reason: text(terms::REASON),
+        at: parse_time(&row[terms::DECIDED_AT]).map(|time| time.as_microsecond()),
+    };
+    let all = text(terms::DECISIONS).and_then(|lines| Decisions::parse(&lines));
+    all.unwrap_or_else(|| Decisions(Vec::from_iter(text(terms::DECISION).map(latest_review))))
+}
+
 impl ChangeSet {
     pub fn from_log(set: LogSet, now: Timestamp) -> Self {
         let SetDetails { tables, rules, revision, .. } = &set.details;
-        let decision = set.decision.as_ref();
         let mut converted = Self {
             id: set.id,
             state: set.state.clone(),
@@ -101,14 +120,12 @@ impl ChangeSet {
             terms: Terms {
                 approver_roles: (rules.hold == HoldRule::UntilApproved).then(|| rules.approver_roles.clone()),
                 bars_requester: false,
-                decision: decision.map(|it| it.name.clone()),
-                decided_by: decision.and_then(|it| it.by.clone()),
-                reason: decision.and_then(|it| it.reason.clone()).or_else(|| set.details.reason.clone()),
                 refuses_conflicts: rules.refuses_conflicts,
                 revision: Some(*revision),
                 is_over_limit: rules.is_over_limit,
                 is_stored: true,
             },
+            decisions: set.decisions.clone(),
             changes: tables.clone(),
             row_count: Some(set.row_count()),
             log: None,
@@ -151,7 +168,7 @@ impl ChangeSet {
 
     /// Returns whether the set has yet to be fully undone, released or force-rejected.
     pub fn is_open(&self) -> bool {
-        [HELD, PARTIAL].contains(&&*self.state) && self.terms.decision.as_deref() != Some(FORCED)
+        [HELD, PARTIAL].contains(&&*self.state) && self.decisions.last_review().is_none_or(|it| it.name != FORCED)
     }
 
     /// Returns whether it is certain that no sink has had an event of the set.
@@ -272,7 +289,7 @@ pub async fn select(
     };
     let rows = transaction.select(&select).await?;
     let ids: Vec<Row> = rows.iter().map(|(_, row)| vec![row[sets::ID].clone()]).collect();
-    let columns = Vec::from_iter(0..=terms::IS_OVER_LIMIT);
+    let columns = Vec::from_iter(0..=terms::DECISIONS);
     let select =
         Select::matching(&system_tables.terms, Matching::on(&[terms::SET], &ids), Filter::EVERYTHING, &columns);
     let stored_terms: HashMap<_, _> = transaction.select(&select).await?.into_iter().collect();
@@ -289,6 +306,7 @@ pub async fn select(
             tenant: text(row, sets::TENANT),
             tables: text(row, sets::TABLES).and_then(|json| serde_json::from_str(&json).ok()),
             terms: Terms::default(),
+            decisions: stored_terms.get(&index).map(decisions_in).unwrap_or_default(),
             changes: stored_terms
                 .get(&index)
                 .and_then(|row| serde_json::from_str(&text(row, terms::CHANGES)?).ok())
@@ -302,9 +320,6 @@ pub async fn select(
                 approver_roles: text(row, terms::APPROVER_ROLES)
                     .map(|json| serde_json::from_str(&json).unwrap_or_default()),
                 bars_requester: row[terms::BARS_REQUESTER] == Value::Bool(true),
-                decision: text(row, terms::DECISION),
-                decided_by: text(row, terms::DECIDED_BY),
-                reason: text(row, terms::REASON),
                 refuses_conflicts: text(row, terms::ON_CONFLICT).as_deref().and_then(OnConflict::named)
                     == Some(OnConflict::Refuse),
                 revision: row[terms::SCHEMA_REVISION].as_int(),
@@ -325,24 +340,14 @@ pub async fn next_page(
     extra: &Filter,
     last: Option<&ChangeSet>,
 ) -> Result<Vec<ChangeSet>> {
-    let (filter, sort) = by_expiry(state, extra, last, false);
-    select(model, transaction, &filter, &sort, Some(Page { limit: 1000, offset: 0 }), None).await
-}
-
-/// Builds a keyset query's filter and sort. They follow the (state, expiry) index, so no planner scans all sets by id.
-pub fn by_expiry(state: &str, extra: &Filter, last: Option<&ChangeSet>, is_descending: bool) -> (Filter, [Sort; 2]) {
     let mut filter = vec![equal(sets::STATE, Value::text(state)), extra.clone()];
     if let Some(last) = last {
-        let [from, beyond] = if is_descending {
-            [Comparison::AtMost, Comparison::Less]
-        } else {
-            [Comparison::AtLeast, Comparison::Greater]
-        };
         let expires = |comparison| Filter::Compare(sets::EXPIRES_AT, comparison, last.stored_expiry.clone());
-        let breaks_tie = Filter::Compare(sets::ID, beyond, Value::Int(last.id));
-        filter.extend([expires(from), Filter::Any(vec![expires(beyond), breaks_tie])]);
+        let breaks_tie = Filter::Compare(sets::ID, Comparison::Greater, Value::Int(last.id));
+        filter.extend([expires(Comparison::AtLeast), Filter::Any(vec![expires(Comparison::Greater), breaks_tie])]);
     }
-    (Filter::All(filter), [sets::EXPIRES_AT, sets::ID].map(|column| Sort { column, is_descending }))
+    let sort = [sets::EXPIRES_AT, sets::ID].map(|column| Sort { column, is_descending: false });
+    select(model, transaction, &Filter::All(filter), &sort, Some(Page { limit: 1000, offset: 0 }), None).await
 }
 
 pub async fn set_state(model: &Model, transaction: &mut dyn Transaction, ids: &[i64], state: &str) -> Result<()> {

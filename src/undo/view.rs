@@ -1,21 +1,19 @@
-//! Renders change sets as the JSON of the API's types, leaving out whatever the caller may not see.
+//! Renders a change set's deltas and conflicts as the JSON of the API's types, leaving out whatever the caller may not see.
 
-use indicatif::HumanCount;
-
-use super::Undo;
 use super::compare::compare;
 use super::related::spread_conflicts;
 use super::revert::Outcome;
-use super::rows::{ChangedRow, Contents, Delta, UnlocatedRow};
+use super::rows::{ChangedRow, Contents, Delta, RowState, UnlocatedRow};
 use super::sets::{self, ChangeSet};
+use super::{Undo, blockers, permissions, review, summary};
 use crate::api::caller::Context;
 use crate::api::change_sets::Detail;
 use crate::api::write::conflict::Conflict;
+use crate::api::write::image;
 use crate::db::Transaction;
 use crate::error::{Error, Result};
-use crate::event::Op;
 use crate::model::Table;
-use crate::model::schema_history::{ResolvedColumn, ResolvedTable};
+use crate::model::schema_history::ResolvedTable;
 use crate::value::json::MAX_DEPTH;
 use crate::value::{Json, Value};
 
@@ -24,7 +22,7 @@ pub fn object(type_name: &str, members: impl IntoIterator<Item = (&'static str, 
     Json::Object(members.map(|(name, value)| (name.to_owned(), value)).collect())
 }
 
-fn string(text: Option<impl ToString>) -> Json {
+pub fn string(text: Option<impl ToString>) -> Json {
     text.map_or(Json::Null, |text| Json::String(text.to_string()))
 }
 
@@ -120,7 +118,12 @@ pub fn unlocated_conflict(context: Context, contents: &Contents, row: &Unlocated
 }
 
 /// Returns the current or last known name of a set's table, or `None` if the table is hidden from the caller.
-fn visible_name<'a>(context: Context, name: &'a str, then: &ResolvedTable<'a>, spans_tenants: bool) -> Option<&'a str> {
+pub fn visible_name<'a>(
+    context: Context,
+    name: &'a str,
+    then: &ResolvedTable<'a>,
+    spans_tenants: bool,
+) -> Option<&'a str> {
     match then {
         ResolvedTable::Exists(table, _) if spans_tenants => Some(&table.aggregate),
         _ if spans_tenants => Some(name),
@@ -150,83 +153,6 @@ pub fn undo_result(sets: &[ChangeSet], outcome: Outcome, is_refused: bool) -> Js
     object("DeferredUndoResult", members)
 }
 
-/// Renders a `ChangeSet`, or an entry of the review queue if `deltas` is `None`.
-pub fn summary(context: Context, set: &ChangeSet, deltas: Option<Vec<Json>>) -> Json {
-    let named = set.tables.iter().flatten().zip(set.resolve_tables(context.model));
-    let spans_tenants = set.spans_tenants_for(context.caller);
-    let tables = named.filter_map(|(name, then)| visible_name(context, name, &then, spans_tenants));
-    let (row_count, description) = describe_changes(context, set);
-    let refusal = set.log.as_ref().and_then(|it| it.details.refusal.as_ref());
-    let refusal = refusal.map(|reason| visible_refusal(context, set, reason));
-    let may_know_writers = |then| {
-        let ResolvedTable::Exists(table, _) = then else { return false };
-        table.denial.is_none() && context.caller.may_know_writers(table).is_ok()
-    };
-    let shows_requester = set.is_external()
-        || set.requester == context.caller.user
-        || set.resolve_tables(context.model).all(may_know_writers);
-    let members = [
-        ("id", string(Some(set.id))),
-        ("changeSetId", string(Some(set.id))),
-        ("state", string(Some(&set.state))),
-        ("requester", string(set.requester.as_ref().filter(|_| shows_requester))),
-        ("tenant", string(set.tenant.as_ref())),
-        ("tables", Json::List(tables.map(|name| string(Some(name))).collect())),
-        ("createdAt", string(set.created_at)),
-        ("expiresAt", string(set.expires_at)),
-        ("awaitsReview", Json::Bool(set.awaits_review())),
-        ("decision", string(set.terms.decision.as_ref())),
-        ("decidedBy", string(set.terms.decided_by.as_ref())),
-        ("reason", string(set.terms.reason.as_ref())),
-        ("txid", string(set.log.as_ref().and_then(|it| it.txid.as_ref()))),
-        ("rowCount", number(row_count)),
-        ("summary", Json::String(description)),
-        ("refusal", string(refusal)),
-    ];
-    let type_name = if deltas.is_some() { "ChangeSet" } else { "DeferredReviewItem" };
-    object(type_name, members.into_iter().chain(deltas.map(|deltas| ("deltas", Json::List(deltas)))))
-}
-
-/// The reason names tables, which the caller of an API write may not be allowed to know.
-pub fn visible_refusal<'a>(context: Context, set: &ChangeSet, reason: &'a str) -> &'a str {
-    if set.spans_tenants_for(context.caller) || context.caller.bypasses_policies() {
-        reason
-    } else {
-        "the log does not contain all of its changes"
-    }
-}
-
-/// Returns how many row changes the caller may know of, and a line such as `updated 48,210 orders (status)`.
-fn describe_changes(context: Context, set: &ChangeSet) -> (u64, String) {
-    let model = context.model;
-    let spans_tenants = set.spans_tenants_for(context.caller);
-    let mut parts = Vec::new();
-    let mut total = 0;
-    for changes in &set.changes {
-        let resolved = model.resolve_table(&changes.name, set.terms.revision);
-        let Some(name) = visible_name(context, &changes.name, &resolved, spans_tenants) else { continue };
-        let name = name.strip_prefix(&model.default_schema).and_then(|it| it.strip_prefix('.')).unwrap_or(name);
-        let visible_column = |column: &String| {
-            let ResolvedTable::Exists(table, then) = resolved else { return None };
-            let ResolvedColumn::Kept(at) = model.resolve_column(table, then, column) else { return None };
-            (!table.hidden_columns[at] && context.reveal(table, at).is_ok()).then_some(&*table.columns[at].name)
-        };
-        let columns = Vec::from_iter(changes.columns.iter().filter_map(visible_column)).join(", ");
-        for (op, verb) in
-            Op::ALL.into_iter().zip(["inserted", "updated", "deleted"]).filter(|(op, _)| changes.count(*op) > 0)
-        {
-            let detail = if op == Op::Update && !columns.is_empty() { format!(" ({columns})") } else { String::new() };
-            parts.push(format!("{verb} {} {name}{detail}", HumanCount(changes.count(op))));
-        }
-        parts.extend(changes.is_truncated.then(|| format!("truncated {name}")));
-        total += changes.rows();
-    }
-    if let Some(rows) = set.row_count.filter(|_| set.changes.is_empty()) {
-        return (rows, format!("changed {} row{}", HumanCount(rows), if rows == 1 { "" } else { "s" }));
-    }
-    (total, parts.join(", "))
-}
-
 /// How many deltas an answer may have.
 pub enum DeltaLimit {
     /// Each set shows at most this many.
@@ -243,7 +169,7 @@ pub async fn describe(
     limit: &mut DeltaLimit,
 ) -> Result<Json> {
     if detail == Detail::Summary || set.check_tables_are_known(context.model).is_err() {
-        return Ok(summary(context, set, Some(Vec::new())));
+        return Ok(summary::without_deltas(context, set));
     }
     let max_rows = context.limits.response_rows;
     let wanted = if let DeltaLimit::First(count) = limit { *count } else { max_rows };
@@ -257,25 +183,62 @@ pub async fn describe(
     // A comparison rebases the images, and the answer is to have them as they were.
     let images = Vec::from_iter(contents.deltas.iter().take(wanted).map(|delta| {
         let table = contents.rows[delta.row].table;
-        [&delta.before, &delta.after].map(|image| {
+        let images = [&delta.before, &delta.after].map(|image| {
             let known = image
                 .as_ref()
                 .map(|image| (0..).zip(image).filter_map(|(column, value)| Some((column, value.as_ref()?))));
             known.map_or(Json::Null, |known| cells(context, &contents, table, known))
-        })
+        });
+        (images, changed_columns(context, table, delta))
     }));
     let is_shown = Vec::from_iter(contents.rows.iter().map(|row| can_see_row(context, &contents, row)));
     if detail == Detail::Conflicts {
         compare(context, transaction, &[set], &mut contents, None).await?;
         spread_conflicts(context.model, &mut contents);
     }
-    let delta = |(delta, [before, after]): (&Delta, [Json; 2])| {
+    let delta = |(delta, ([before, after], changed)): (&Delta, ([Json; 2], Json))| {
         let row = &contents.rows[delta.row];
-        let conflicts = Json::Bool(row.conflict().is_some() && set.state != sets::UNDONE);
-        let change =
-            [("op", string(Some(delta.op.as_str()))), ("before", before), ("after", after), ("conflicts", conflicts)];
+        let is_undone = set.state == sets::UNDONE || matches!(row.state, RowState::Reversed);
+        let change = [
+            ("op", string(Some(delta.op.as_str()))),
+            ("before", before),
+            ("after", after),
+            ("changed", changed),
+            ("needsReview", Json::Bool(summary::needs_review(set, row.table))),
+            ("undone", Json::Bool(is_undone)),
+            ("conflicts", Json::Bool(row.conflict().is_some() && !is_undone)),
+            ("conflict", conflict(context, &contents, row).filter(|_| !is_undone).unwrap_or(Json::Null)),
+        ];
         object("ChangeSetDelta", table_and_key(context, &contents, row).into_iter().chain(change))
     };
     let deltas = contents.deltas.iter().zip(images).filter(|(delta, _)| is_shown[delta.row]).map(delta);
-    Ok(summary(context, set, Some(deltas.collect())))
+    let mut members = summary::members(context, set);
+    if detail == Detail::Conflicts {
+        let mut can_decide = false;
+        let mut waits_behind = Vec::new();
+        if set.awaits_review() {
+            let in_scope = review::in_scope(undo, context, transaction, set).await?;
+            can_decide = review::check_reviewer(context, set, in_scope).is_ok();
+            waits_behind = blockers::find(undo, context, transaction, set, &contents).await?;
+        }
+        let visible_id = |set: &ChangeSet| string(set.is_visible(context).then_some(set.id));
+        members.extend([
+            ("canUndo", Json::Bool(permissions::can_undo_rows(context, set, &contents))),
+            ("canDecide", Json::Bool(can_decide)),
+            ("waitsBehind", Json::List(waits_behind.iter().map(visible_id).collect())),
+        ]);
+    }
+    members.push(("deltas", Json::List(deltas.collect())));
+    Ok(object("ChangeSet", members))
+}
+
+/// Names the columns that the delta changed, which a caller who sees only masks cannot tell from the images.
+fn changed_columns(context: Context, table: &Table, delta: &Delta) -> Json {
+    let Some((before, after)) = delta.before.as_ref().zip(delta.after.as_ref()) else { return Json::List(Vec::new()) };
+    let is_changed = |&&column: &&usize| {
+        let values = before[column].as_ref().zip(after[column].as_ref());
+        summary::can_name_column(context, table, column)
+            && values.is_none_or(|(old, new)| !image::same_value(table, column, old, new))
+    };
+    Json::List(delta.changed.iter().filter(is_changed).map(|&at| string(Some(&table.columns[at].name))).collect())
 }

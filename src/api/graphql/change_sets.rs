@@ -4,9 +4,8 @@ use std::borrow::Cow;
 
 use super::operation::{Argument, Operation, Selected};
 use super::query::parse_count;
-use crate::api::change_sets::SetSelector;
+use crate::api::change_sets::{Detail, QueuePage, Request, SetSelector, UndoOptions};
 use crate::api::write::conflict::Reason;
-use crate::api::{change_sets::Detail, change_sets::Request, change_sets::UndoOptions};
 use crate::db::Page;
 use crate::error::{Error, Result};
 use crate::model::{Deferral, Model};
@@ -19,7 +18,12 @@ const DEFAULT_LIMIT: usize = 100;
 
 const SUMMARY: &str = "id: ID! changeSetId: ID! state: String! requester: String tenant: String tables: [String!]! \
     createdAt: DateTimeOffset expiresAt: DateTimeOffset decision: String decidedBy: String reason: String \
-    txid: String rowCount: Int! summary: String! refusal: String";
+    txid: String rowCount: Int! summary: String! refusal: String decisions: [ChangeSetDecision!]!";
+const DECISION: &str = "decision: String! by: String at: DateTimeOffset reason: String partial: Boolean!";
+const DELTA: &str = "table: String! key: JSON! op: String! before: JSON after: JSON changed: [String!]! \
+    undone: Boolean! conflicts: Boolean! conflict: ChangeSetConflict";
+/// The fields for which the rows have to be compared with what is stored now.
+const COMPARED: [&str; 4] = ["conflicts", "conflict", "undone", "waitsBehind"];
 
 const CONFLICT: &str = "changeSetId: ID! table: String! key: JSON! reason: ChangeSetConflictReason! message: String! \
     columns: [String!]! current: JSON laterChangeSetId: ID";
@@ -47,11 +51,9 @@ impl Additions {
                 ("ChangeSetConflictReason", Reason::ALL.map(Reason::as_str).join(" ")),
             ];
             all.types = vec![
-                ("ChangeSet", format!("{SUMMARY} deltas: [ChangeSetDelta!]!")),
-                (
-                    "ChangeSetDelta",
-                    "table: String! key: JSON! op: String! before: JSON after: JSON conflicts: Boolean!".into(),
-                ),
+                ("ChangeSet", format!("{SUMMARY} deltas: [ChangeSetDelta!]! waitsBehind: [ID]")),
+                ("ChangeSetDecision", DECISION.into()),
+                ("ChangeSetDelta", DELTA.into()),
                 ("ChangeSet_paged", "data: [ChangeSet!]! total: Int! offset: Int! limit: Int!".into()),
                 ("ChangeSetConflict", CONFLICT.into()),
                 ("DeferredUndoResult", UNDO_RESULT.into()),
@@ -70,8 +72,11 @@ impl Additions {
             ]);
         }
         if rules().any(Deferral::may_need_review) || has_lost_rules {
-            all.types.push(("DeferredReviewItem", SUMMARY.into()));
-            all.queries.push(("deferredReviewQueue", "(limit: Int): [DeferredReviewItem!]!"));
+            all.types.push(("DeferredReviewItem", format!("{SUMMARY} canDecide: Boolean! cursor: String!")));
+            all.queries.push((
+                "deferredReviewQueue",
+                "(decidable: Boolean limit: Int offset: Int after: String): [DeferredReviewItem!]!",
+            ));
             all.mutations.push(("approveDeferredChangeSet", "(changeSetId: ID! reason: String): Boolean"));
             all.mutations.push((
                 "rejectDeferredChangeSet",
@@ -202,7 +207,11 @@ impl<'a> Operation<'a> {
         let detail = || {
             let projection = self.projection(selected)?;
             let detail = if projection.selects("deltas") { Detail::Deltas } else { Detail::Summary };
-            Result::<_>::Ok(if projection.selects("conflicts") { Detail::Conflicts } else { detail })
+            Result::<_>::Ok(if COMPARED.iter().any(|field| projection.selects(field)) {
+                Detail::Conflicts
+            } else {
+                detail
+            })
         };
         let request = match selected.field.name.as_str() {
             "changeSet" => Request::Show { id: id("id")?, detail: detail()?, max_deltas: None },
@@ -222,7 +231,11 @@ impl<'a> Operation<'a> {
                 };
                 Request::List { selector, catches_up: false, page, detail: detail()? }
             }
-            "deferredReviewQueue" => Request::ReviewQueue { limit: number("limit", page_rows)? },
+            "deferredReviewQueue" => Request::ReviewQueue(QueuePage {
+                page: Page { limit: number("limit", page_rows)?, offset: number("offset", 0)? },
+                after: text("after")?,
+                is_decidable: flag("decidable")?,
+            }),
             "undo" | "undoAll" => Request::Undo { ids: ids()?, row: None, options: options()? },
             "approveDeferredChangeSet" => Request::Approve { id: id(CHANGE_SET_ID)?, reason: text("reason")? },
             "rejectDeferredChangeSet" | "rejectAll" => {

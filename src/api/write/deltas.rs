@@ -9,7 +9,7 @@ use super::records::row_json;
 use super::writer::Writer;
 use crate::db::{Matching, SchemaCheck, Select, SystemInsert};
 use crate::error::{Error, Result};
-use crate::event::Op;
+use crate::event::{self, Op};
 use crate::model::system_tables::change_sets::{deltas, outbox, sets, terms};
 use crate::model::{CombinedRules, Model, Table, TableChanges, TableId, catalog};
 use crate::rules::{HoldRule, OnConflict};
@@ -151,11 +151,16 @@ impl<'a> Writer<'a> {
                 && before.zip(after).is_some_and(|(old, new)| old[at] != new[at])
                 && !image::changes_on_write(table, at)
         });
-        self.set
-            .changes
-            .entry(table.id)
-            .or_insert_with(|| TableChanges::new(&table.aggregate))
-            .add(op, changed.map(|(name, _)| name));
+        // A cascade or a trigger can reach rows that the caller may not see, so a summary does not name those.
+        let key = || {
+            let values = table.key.iter().filter_map(|&column| row[column].as_text());
+            (cause == Cause::Write).then(|| event::subject(&Vec::from_iter(values)))
+        };
+        self.set.changes.entry(table.id).or_insert_with(|| TableChanges::new(&table.aggregate)).add(
+            op,
+            changed.map(|(name, _)| name),
+            key,
+        );
         if cause != Cause::Trigger {
             let through = [self.named_ancestor(table), self.tree_root].into_iter().flatten();
             self.set.tables.extend(through.chain([table]).map(|table| table.id));

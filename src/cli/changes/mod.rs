@@ -14,13 +14,13 @@ use jiff::Timestamp;
 use super::events::parse_time;
 use super::{ConfigFile, loading, say};
 use crate::api::caller::{Caller, claims};
-use crate::api::change_sets::{Detail, Request, SetSelector, UndoOptions};
+use crate::api::change_sets::{Detail, QueuePage, Request, SetSelector, UndoOptions};
 use crate::db::{Deadline, Page};
 use crate::deployment::Deployment;
 use crate::event::Op;
 use crate::rules::OnConflict;
 use crate::value::Json;
-use output::{count, is_true, items, print, print_result, print_sets, show_progress, strip_typenames, text};
+use output::{count, elements, is_true, items, print, print_result, print_sets, show_progress, strip_typenames, text};
 
 #[derive(Args)]
 pub struct Changes {
@@ -56,7 +56,17 @@ enum Action {
         #[arg(long, default_value_t = 0)]
         offset: u32,
     },
-    /// Show a set with its deltas, and which of them conflict
+    /// List the sets that await review, oldest first
+    Queue {
+        /// Only those that this user may approve or reject
+        #[arg(long)]
+        decidable: bool,
+        #[arg(long, default_value_t = 100)]
+        limit: u32,
+        #[arg(long, default_value_t = 0)]
+        offset: u32,
+    },
+    /// Show a set with its decisions and its deltas, and which of those conflict or went back
     Show {
         id: i64,
         /// The most deltas to show
@@ -166,6 +176,12 @@ pub async fn run(args: Changes) -> anyhow::Result<()> {
             let answer =
                 client.run(&Request::List { selector, catches_up: false, page, detail: Detail::Summary }).await?;
             client.show(answer, |answer| print_sets(items(answer, "data")))
+        }
+        Action::Queue { decidable, limit, offset } => {
+            let page = Page { limit: limit as usize, offset: offset as usize };
+            let answer =
+                client.run(&Request::ReviewQueue(QueuePage { page, after: None, is_decidable: decidable })).await?;
+            client.show(answer, |answer| print_sets(elements(answer)))
         }
         Action::Show { id, limit } => {
             let answer =

@@ -47,7 +47,11 @@ pub fn is_true(object: &Json, name: &str) -> bool {
 }
 
 pub fn items<'a>(object: &'a Json, name: &str) -> &'a [Json] {
-    if let Json::List(items) = member(object, name) { items } else { &[] }
+    elements(member(object, name))
+}
+
+pub fn elements(list: &Json) -> &[Json] {
+    if let Json::List(items) = list { items } else { &[] }
 }
 
 /// Returns the time since `time` in its largest unit, such as `12s ago`.
@@ -118,6 +122,7 @@ pub fn print(object: &Json, indent: &str) -> anyhow::Result<()> {
         match value {
             Json::Null => {}
             Json::List(items) if items.iter().all(|item| matches!(item, Json::Object(_))) => nested.extend(items),
+            Json::Object(inner) if name == "conflict" && has_typename(inner) => nested.push(value),
             Json::String(text) => line.push(format!("{name}: {text}")),
             _ => line.push(format!("{name}: {value}")),
         }

@@ -28,11 +28,10 @@ pub const SETS: TableDefinition = TableDefinition {
         column("reversed_at", ColumnType::OptionalTime),
     ],
     key: "id",
-    indexes: &[SystemIndex {
-        suffix: "by_state",
-        columns: "state, undo_window_expires_at",
-        predicate: "state IS NOT NULL",
-    }],
+    indexes: &[
+        SystemIndex { suffix: "by_state", columns: "state, undo_window_expires_at", predicate: "state IS NOT NULL" },
+        SystemIndex { suffix: "in_state", columns: "state, id", predicate: "state IS NOT NULL" },
+    ],
 };
 
 pub mod sets {
@@ -95,7 +94,7 @@ pub mod deltas {
     pub const NATIVE: &str = "__afterword_native";
 }
 
-/// The review and conflict rules that applied when a change set was made, and its reviewer's decision.
+/// The review and conflict rules that applied when a change set was made, and the decisions on it.
 pub const TERMS: TableDefinition = TableDefinition {
     name: "__afterword_terms",
     columns: &[
@@ -114,6 +113,8 @@ pub const TERMS: TableDefinition = TableDefinition {
         column("changes", ColumnType::OptionalText),
         // The set awaits review because of `hold-over`.
         column("is_over_limit", ColumnType::Flag),
+        // Every `store::Decision`. The four columns from `decision` on repeat the latest review, for use in SQL.
+        column("decisions", ColumnType::OptionalText),
     ],
     key: "change_set_id",
     indexes: &[SystemIndex { suffix: "size", columns: "row_count", predicate: "row_count > 1" }],
@@ -132,6 +133,7 @@ pub mod terms {
     pub const ROW_COUNT: usize = 9;
     pub const CHANGES: usize = 10;
     pub const IS_OVER_LIMIT: usize = 11;
+    pub const DECISIONS: usize = 12;
     pub const AGREED: [usize; 8] =
         [APPROVER_ROLES, BARS_REQUESTER, ON_CONFLICT, SCHEMA_REVISION, ROW_COUNT, CHANGES, IS_OVER_LIMIT, SET];
 }
@@ -218,5 +220,9 @@ pub mod outbox {
 pub mod deliveries {
     pub const EVENT: usize = 0;
     pub const SINK: usize = 1;
+    pub const KEY: usize = 2;
+    pub const STATE: usize = 3;
     pub const DUE: usize = 6;
+
+    pub const WAITING: &str = "waiting";
 }

@@ -30,7 +30,7 @@ pub const LOG_SETS: TableDefinition = TableDefinition {
         // Hashes of the roles that may see the set. NULL if it belongs to a caller of the API.
         column("roles", ColumnType::OptionalText),
         column("details", ColumnType::Text),
-        column("decision", ColumnType::OptionalText),
+        column("decisions", ColumnType::OptionalText),
         column("settled_us", ColumnType::OptionalBigInt),
     ],
     key: "capture, id",

@@ -52,6 +52,13 @@ pub async fn caller(
     authenticator.authenticate(header_text(headers, header::AUTHORIZATION)).await
 }
 
+/// With `[auth]` disabled, everyone who can reach the console is an operator. Other roles are still nobody's.
+pub fn with_implied_role(deployment: &Deployment, caller: &Caller) -> Caller {
+    let mut caller = caller.clone();
+    caller.roles.extend(is_auth_disabled(deployment).then(|| OPERATOR.to_owned()));
+    caller
+}
+
 /// Guards the delivery pages. There a caller without a tenant sees all tenants, so an invalid token claim must fail.
 pub fn check_operator(deployment: &Deployment, caller: &Caller) -> Result<()> {
     if !is_auth_disabled(deployment) && !caller.has_role(OPERATOR) {

@@ -3,12 +3,15 @@
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{Call, Files};
-use crate::api::change_sets::{Detail, Request, SetSelector, UndoOptions};
+use super::{Call, Files, access};
+use crate::api::caller::Context;
+use crate::api::change_sets::{Detail, QueuePage, Request, SetSelector, UndoOptions};
+use crate::db::Page;
 use crate::error::{Error, Result};
 use crate::rules::OnConflict;
 
-pub const FILES: Files = files!["sets.css", "set-model.js", "sets.js", "undo.js", "diff.js", "review.js"];
+pub const FILES: Files =
+    files!["sets.css", "set-model.js", "set.js", "sets.js", "undo.js", "diff.js", "decide.js", "review.js"];
 
 const SHOWN_DELTAS: usize = 1000;
 
@@ -29,6 +32,9 @@ struct Input {
     txid: Option<String>,
     min_rows: Option<u64>,
     before: Option<String>,
+    after: Option<String>,
+    #[serde(default)]
+    decidable: bool,
     limit: Option<usize>,
     reason: Option<String>,
     #[serde(default)]
@@ -65,6 +71,8 @@ pub async fn answer(call: &Call<'_>, verb: &str) -> Result<String> {
         txid,
         min_rows,
         before,
+        after,
+        decidable,
         limit,
         reason,
         force,
@@ -80,17 +88,18 @@ pub async fn answer(call: &Call<'_>, verb: &str) -> Result<String> {
     let on_conflict = on_conflict.map(|word| OnConflict::named(&word).ok_or_else(unknown)).transpose()?;
     let options = UndoOptions { on_conflict, is_dry_run: dry_run };
     let id_list = Vec::from_iter(ids.iter().map(i64::to_string)).join(", ");
-    let limit = limit.unwrap_or(usize::MAX).min(call.context.limits.page_rows);
+    let limit = limit.unwrap_or(usize::MAX).min(call.context.limits.page_rows).max(1);
     let request = match verb {
-        "list" => Request::Recent { selector, last: before.is_some().then(|| parse_id(before)).transpose()?, limit },
-        "queue" => Request::ReviewQueue { limit },
+        "list" => Request::Browse { selector, before, limit },
+        "queue" => Request::ReviewQueue(QueuePage { page: Page { limit, offset: 0 }, after, is_decidable: decidable }),
         "show" => Request::Show { id: parse_id(id)?, detail: Detail::Conflicts, max_deltas: Some(SHOWN_DELTAS) },
         "undo" => Request::Undo { ids, row, options },
         "approve" => Request::Approve { id: parse_id(id)?, reason },
         "reject" => Request::Reject { ids, options, reason, is_forced: force },
         _ => return Err(call.unknown()),
     };
-    let answer = request.run_within(call.context, call.memory).await?;
+    let caller = access::with_implied_role(call.deployment, call.context.caller);
+    let answer = request.run_within(Context { caller: &caller, ..call.context }, call.memory).await?;
     if request.writes() && (!dry_run || verb == "approve") {
         call.record_action(format_args!("change set {id_list}"));
     }

@@ -15,6 +15,7 @@ mod restored;
 mod revert;
 mod work_file;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -24,12 +25,13 @@ use tokio::time::{Instant, sleep};
 
 use super::sets::{self, ChangeSet};
 use crate::api::caller::Context;
+use crate::db::sql::MAX_ROW_LOCKS;
 use crate::db::{Access, Deadline, Page, Transaction};
 use crate::error::{Code, Error, Result};
 use crate::model::Model;
 use crate::store::{
-    ContextMessage, Decision, HoldOutcome, LogSetQuery, LogStores, Mark, MarkToken, Purpose, Settlement, Store,
-    Visibility, log_set_id,
+    Bitmap, ContextMessage, Decision, HoldOutcome, LogSetQuery, LogStores, Mark, MarkToken, Member, Purpose,
+    Settlement, Store, Visibility, log_set_id,
 };
 
 const PING_INTERVAL: Duration = Duration::from_secs(2);
@@ -71,6 +73,25 @@ impl LogUndo {
 
     pub(super) async fn count(&self, query: &LogSetQuery) -> Result<u64> {
         self.stores.sets.count_sets(query).await
+    }
+
+    /// Returns the sets that hold events of these keys from before the event `first_event`.
+    pub(super) async fn sets_holding(
+        &self,
+        context: Context<'_>,
+        keys: &[Member],
+        first_event: i64,
+    ) -> Result<Vec<ChangeSet>> {
+        let held = self.stores.sets.bitmap_words(Bitmap::HeldKeys, keys, i64::MIN..=first_event - 1).await?;
+        let holds = BTreeSet::from_iter(keys.iter().flat_map(|&key| held.owners(Bitmap::HeldKeys, key)));
+        if holds.is_empty() {
+            return Ok(Vec::new());
+        }
+        let holds = Some(holds.into_iter().rev().take(MAX_ROW_LOCKS).collect());
+        let query = LogSetQuery { visible: vec![Visibility::All], holds, ..LogSetQuery::default() };
+        let mut sets = self.find(context, &query, Page { limit: MAX_ROW_LOCKS, offset: 0 }).await?;
+        sets.reverse();
+        Ok(sets)
     }
 
     /// Returns the sets, newest first. Fails unless each is within the caller's reach, or one that the caller reviews.
@@ -195,12 +216,7 @@ impl LogUndo {
     }
 
     /// The caller must have locked the set.
-    pub(super) async fn approve(&self, context: Context<'_>, id: i64, reason: Option<&str>) -> Result<()> {
-        let decision = Decision {
-            name: sets::APPROVED.into(),
-            by: context.caller.user.clone(),
-            reason: reason.map(str::to_owned),
-        };
+    pub(super) async fn approve(&self, context: Context<'_>, id: i64, decision: Decision) -> Result<()> {
         self.release(vec![id], Some(decision)).await?;
         // Without the ping, the capture notices within a second.
         _ = self.ping(context.model, context.deadline).await;

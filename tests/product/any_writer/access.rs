@@ -17,7 +17,7 @@ async fn only_a_caller_with_the_role_and_no_tenant_reaches_a_set(engine: Engine)
     let context = declare(engine, r#"{"actor": "ann"}"#);
     app.db.run(&format!("BEGIN; {context}; UPDATE orders SET status = 'lost'; COMMIT")).await;
     let dba = json!({ "sub": "dora", "roles": ["dba"] });
-    let list = async |claims: &Value| app.console(claims, "sets.list", json!({})).await.ok_json();
+    let list = async |claims: &Value| app.console(claims, "sets.list", json!({})).await.ok_json()["sets"].take();
     let id = eventually("the set", async || list(&dba).await[0]["id"].as_str().map(str::to_owned)).await;
 
     for claims in [

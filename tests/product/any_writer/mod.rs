@@ -2,6 +2,7 @@
 
 mod access;
 mod context;
+mod finding;
 mod holds;
 mod kills;
 mod pages;
@@ -45,7 +46,7 @@ async fn call(app: &App, name: &str, input: Value) -> Reply {
 }
 
 async fn sets(app: &App, selector: Value) -> Vec<Value> {
-    serde_json::from_value(call(app, "list", selector).await.ok_json()).unwrap()
+    serde_json::from_value(call(app, "list", selector).await.ok_json()["sets"].take()).unwrap()
 }
 
 /// Commits the statements as one transaction, and returns the id of its change set, or `None` if a statement fails.

@@ -31,7 +31,7 @@ async fn a_transaction_is_one_set_and_its_undo_compensates_each_event(engine: En
     let id = commit(&app, writes).await;
     let originals = app.logged_events().await;
     let set = show(&app, &id).await;
-    assert_eq!(set["summary"], "inserted 1 orders, updated 1 orders (status), deleted 1 orders");
+    assert_eq!(set["summary"], "inserted order 4, updated order 1 (status), deleted order 2");
     assert_eq!((&set["rowCount"], &set["txid"]), (&json!(3), &originals[0]["txid"]));
     assert!(originals.iter().all(|event| event["changeset"] == id));
 

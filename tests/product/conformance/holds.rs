@@ -1,5 +1,7 @@
 //! Held events, and the review that releases or suppresses them.
 
+mod release;
+
 use std::collections::HashMap;
 
 use serde_json::{Value, json};

@@ -17,8 +17,8 @@ async fn a_page_notices_a_frozen_server_and_an_expired_token_and_signing_out_cle
     assert!(!shown.contains("All is well"), "{shown}");
     browser.await_text(&["All is well", "Live"]).await;
 
-    write(&app, "acme", "prices(insert: {cents: 1})").await;
-    app.db.run("UPDATE prices SET cents = 2").await;
+    write(&app, "acme", "prices_batch(actions: [{insert: {cents: 1}}, {insert: {cents: 1}}])").await;
+    app.db.run("UPDATE prices SET cents = 2 WHERE id = 1").await;
     visit(&browser, &app, "set?id=1", &["Change set 1"]).await;
     browser.press("Undo").await;
     browser.await_text(&["Undo change set 1?"]).await;

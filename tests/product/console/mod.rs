@@ -6,6 +6,7 @@ mod frame;
 mod pages;
 mod set_calls;
 mod set_pages;
+mod shop;
 
 use serde_json::{Value, json};
 

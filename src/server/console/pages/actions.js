@@ -16,35 +16,71 @@ const CHECK_PAUSE_MILLIS = 1000;
 const CHECKS = 4;
 const MAX_CHECK_MILLIS = 120_000;
 
-/**
- * Asks the user to confirm an irreversible action.
- * @param {{ question: string, details: Child[], verb: string, isDangerous?: boolean }} options
- * @returns {Promise<boolean>}
- */
-export function confirm({ question, details, verb, isDangerous }) {
-  const style = isDangerous ? "solid danger" : "solid primary";
-  const cancel = h("button", { type: "button", autofocus: true, onclick: () => dialog.close() }, "Cancel");
-  const agree = h("button", { type: "button", class: style, onclick: () => dialog.close("yes") }, verb);
-  const buttons = h("div", { class: "actions" }, cancel, agree);
+/** Opens a modal dialog, which is removed when it closes. @param {string} title @param {...(Child | Child[])} children */
+function openDialog(title, ...children) {
   /** @type {HTMLDialogElement} */
-  const dialog = h("dialog", { "aria-label": question }, h("h2", {}, question), details, buttons);
+  const dialog = h("dialog", { "aria-label": title, onclose: () => dialog.remove() }, h("h2", {}, title), ...children);
   document.body.append(dialog);
   dialog.showModal();
-  return new Promise((resolve) => {
-    dialog.addEventListener("close", () => {
-      dialog.remove();
-      resolve(dialog.returnValue === "yes");
-    });
-  });
+  return dialog;
+}
+
+/**
+ * Asks the user to confirm an irreversible action.
+ * @param {object} options
+ * @param {string} options.question
+ * @param {Child[]} options.details
+ * @param {string} [options.verb] Without it, the action cannot work, and the dialog only says why.
+ * @param {boolean} [options.isDangerous]
+ * @param {string} [options.consent] The label of a box that the user has to tick first.
+ * @returns {Promise<boolean>}
+ */
+export function confirm({ question, details, verb, isDangerous, consent }) {
+  const style = isDangerous ? "solid danger" : "solid primary";
+  const cancel = h(
+    "button",
+    { type: "button", autofocus: true, onclick: () => dialog.close() },
+    verb ? "Cancel" : "Close",
+  );
+  const agree = h(
+    "button",
+    { type: "button", class: style, disabled: !!consent, onclick: () => dialog.close("yes") },
+    verb,
+  );
+  const box = h("input", { type: "checkbox", onchange: () => agree.toggleAttribute("disabled") });
+  const tick = consent && h("label", { class: "check" }, box, consent);
+  /** @type {HTMLDialogElement} */
+  const dialog = openDialog(question, details, tick, h("div", { class: "actions" }, cancel, verb && agree));
+  return new Promise((resolve) => dialog.addEventListener("close", () => resolve(dialog.returnValue === "yes")));
+}
+
+/**
+ * Does the work for each item in turn. With several items, a dialog shows how far it has got.
+ * @template T, R
+ * @param {string} title @param {T[]} items @param {(item: T) => Promise<R>} work
+ */
+export async function withProgress(title, items, work) {
+  const [bar, status] = [h("progress", { max: `${items.length}` }), h("p", { class: "muted" })];
+  const dialog = items.length > 1 ? openDialog(`${title}…`, bar, status) : null;
+  const results = [];
+  try {
+    for (const item of items) {
+      bar.value = results.length;
+      status.textContent = `${results.length} of ${items.length}`;
+      results.push(await work(item));
+    }
+  } finally {
+    dialog?.close();
+  }
+  return results;
 }
 
 /**
  * Sends a call that changes something, once. If its answer is lost, this says so, and checks when the server answers
  * again. Unless the check finds the effect, it rejects with the code `OUTCOME_UNKNOWN`.
- * @template T
  * @param {string} name @param {object} input
- * @param {() => Promise<T | undefined>} [check] Reads the action's effect, and returns what stands in for the answer.
- * @returns {Promise<T>}
+ * @param {() => Promise<unknown>} [check] Reads the action's effect, and returns what stands in for the answer.
+ * @returns {Promise<any>}
  */
 export async function act(name, input, check) {
   try {

@@ -41,6 +41,22 @@ export function link(page, query, ...children) {
   return h("a", { href: address(page, query) }, children);
 }
 
+/**
+ * Renders a link for each value of one part of the page's query.
+ * @param {string} page @param {Record<string, string>} query @param {string} name
+ * @param {string[][]} choices Each is a value and its label.
+ * @param {Record<string, string>} kept The rest of each link's query.
+ */
+export function tabs(page, query, name, choices, kept) {
+  const tab = (/** @type {string[]} */ [value, label]) =>
+    h(
+      "a",
+      { href: address(page, { ...kept, [name]: value }), "aria-current": value === (query[name] ?? "") && "true" },
+      label,
+    );
+  return h("div", { class: "tabs" }, choices.map(tab));
+}
+
 /** @param {Child} title @param {Child | Child[]} lead @param {...Child} actions */
 export function heading(title, lead, ...actions) {
   const text = h("div", {}, h("h1", { tabindex: "-1" }, title), h("p", {}, lead));

@@ -9,7 +9,8 @@ import { overview } from "./overview.js";
 import { watchServer } from "./poll.js";
 import { review } from "./review.js";
 import { account, signInForm, takeTokenFromAddress } from "./session.js";
-import { changeSet, changeSets } from "./sets.js";
+import { changeSet } from "./set.js";
+import { changeSets } from "./sets.js";
 import { sentence } from "./words.js";
 
 /** @import { Session, Visit } from "./api.js" */

@@ -26,6 +26,13 @@ export class Selection {
     return box;
   }
 
+  /** Withdraws an item that can no longer be acted on. @param {HTMLInputElement} box */
+  remove(box) {
+    box.remove();
+    this.#boxes.delete(box);
+    this.#update();
+  }
+
   chosen() {
     return [...this.#boxes].filter(([box]) => box.checked).map(([, item]) => item);
   }

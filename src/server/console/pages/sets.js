@@ -1,39 +1,34 @@
-// The pages that list change sets, and that show a single set.
+// The page that finds change sets.
 
-import { call } from "./api.js";
-import { diffs } from "./diff.js";
-import { address, badge, button, empty, facts, h, heading, link, muted, relative, table, toast } from "./dom.js";
+import { call, hasCode } from "./api.js";
+import { empty, h, heading, link, muted, relative, table, tabs } from "./dom.js";
 import { controls, filterForm, withUtcTimes } from "./filters.js";
-import { decide } from "./review.js";
 import { Selection } from "./selection.js";
-import { SET_STATES } from "./set-model.js";
-import { conflictNotice, refusalNotice, undo } from "./undo.js";
+import { SET_STATES, isOpen, setLink, stateBadge, whatWasDone } from "./set-model.js";
+import { undo } from "./undo.js";
 import { calendar, sentence } from "./words.js";
 
-/** @import { Visit } from "./api.js" */
-/** @import { ChangeSet, Delta } from "./set-model.js" */
+/**
+ * @import { Visit } from "./api.js"
+ * @import { Listed } from "./set-model.js"
+ * @typedef {{ sets: Listed[], next: ?string, searchedTo: ?string }} Step
+ */
 
 const PAGE = 50;
-
-/** @param {ChangeSet} set */
-function state(set) {
-  if (set.awaitsReview && set.state === "held") return badge(["Awaits review", "wait"]);
-  return badge(SET_STATES[set.state] ?? [set.state, "calm"]);
-}
-
-/** @param {ChangeSet} set */
-const isOpen = (set) => ["held", "partial", "undoing"].includes(set.state);
-
-/** @param {ChangeSet} set @param {Visit["session"]} session */
-const offersUndo = (set, session) =>
-  isOpen(set) && !set.refusal && (!set.awaitsReview || set.requester === session.user);
+/** The longest delay that `setTimeout` takes. */
+const MAX_DELAY_MILLIS = 2 ** 31 - 1;
 
 /** @param {Visit} visit */
-function filters({ query }) {
+function filters({ session, query }) {
   const { field, choice } = controls(query);
   return filterForm("sets", query, [
     h("input", { type: "hidden", name: "state", value: query.state ?? "" }),
-    field("Table", "table"),
+    field("Table", "table", { list: "tables" }),
+    h(
+      "datalist",
+      { id: "tables" },
+      session.sets?.tables.map((value) => h("option", { value })),
+    ),
     field("Key", "key"),
     choice("Operation", "op", [["", "Any"], ...["insert", "update", "delete"].map((op) => [op, op])]),
     field("By", "actor"),
@@ -45,110 +40,99 @@ function filters({ query }) {
 }
 
 /** @param {Visit} visit */
-export async function changeSets(visit) {
-  const { session, query, signal } = visit;
-  const row = query.table && query.key ? { table: query.table, key: query.key } : undefined;
-  /** @type {ConstructorParameters<typeof Selection<string>>[0]} */
-  const actions = [["Undo selected", (ids) => undo(ids, visit), "danger"]];
-  if (row) actions.unshift(["Undo for this row only", (ids) => undo(ids, visit, row), "danger"]);
-  const selection = new Selection(actions);
-  const selector = { ...withUtcTimes(query), min_rows: query.min_rows ? Number(query.min_rows) : undefined };
-  const limit = Math.min(PAGE, session.page_rows);
-  const list = table(["", "Set", "By", "What", "Made", "Window closes", "State"]);
-  /** @type {string | undefined} */
-  let before;
-  const load = async () => {
-    /** @type {ChangeSet[]} */
-    const sets = await call("sets.list", { ...selector, before, limit }, signal);
-    for (const set of sets) {
-      const [name, closes] = [
-        link("set", { id: set.id }, `Set ${set.id}`),
-        isOpen(set) ? relative(set.expiresAt) : "–",
-      ];
-      list.add([
-        offersUndo(set, session) && selection.box(set.id, `change set ${set.id}`),
-        name,
-        set.requester ?? muted("unknown"),
-        set.summary,
-        relative(set.createdAt),
-        closes,
-        state(set),
-      ]);
-    }
-    [before, footer.hidden] = [sets.at(-1)?.id, sets.length < limit];
-  };
-  const footer = h("div", { class: "bar footer" }, h("span"), button("Show more", load));
-  const problem = await load().catch((error) => {
-    if (error.code !== "BAD_INPUT") throw error;
-    return empty("These filters cannot be used", sentence(error));
-  });
-  const tab = (/** @type {string} */ state, /** @type {string} */ label) =>
-    h(
-      "a",
-      { href: address("sets", { ...query, state }), "aria-current": state === (query.state ?? "") && "true" },
-      label,
-    );
-  const states = Object.entries(SET_STATES).filter(([state]) => state !== "undoing");
-  return [
-    heading("Change sets", "Who changed what, and whether it can still be taken back."),
-    h(
-      "div",
-      { class: "tabs" },
-      tab("", "All"),
-      states.map(([state, [label]]) => tab(state, label)),
-    ),
-    filters(visit),
-    list.body.rows.length > 0
-      ? h("div", { class: "card" }, selection.bar, list.element, footer)
-      : (problem ??
-        empty(
-          Object.keys(query).length > 0 ? "No change set matches" : "No change sets yet",
-          "Each write to a deferrable table opens one. You see those that your tenant and your roles allow.",
-        )),
-  ];
+function undoSelection(visit) {
+  const { table, key } = visit.query;
+  /** @type {ConstructorParameters<typeof Selection<Listed>>[0]} */
+  const actions = [["Undo selected", (sets) => undo(sets, visit), "danger"]];
+  if (table && key) actions.unshift(["Undo for this row only", (sets) => undo(sets, visit, { table, key }), "danger"]);
+  return new Selection(actions);
 }
 
-/** Returns one delta for each conflicting row. @param {Delta[]} deltas */
-function conflicting(deltas) {
-  return [
-    ...new Map(deltas.filter((it) => it.conflicts).map((it) => [JSON.stringify([it.table, it.key]), it])).values(),
-  ];
+/** Returns a checkbox that goes when the set's window closes. @param {Listed} set @param {Selection<Listed>} selection @param {AbortSignal} signal */
+function undoBox(set, selection, signal) {
+  const box = selection.box(set, `change set ${set.id}`);
+  if (set.expiresAt && set.state !== "undoing") {
+    const delay = Math.min(Date.parse(set.expiresAt) - Date.now(), MAX_DELAY_MILLIS);
+    const timer = setTimeout(() => selection.remove(box), delay);
+    signal.addEventListener("abort", () => clearTimeout(timer));
+  }
+  return box;
+}
+
+/**
+ * Runs the first step of the search, and the later ones in the background until the page is full. The page's cursor is
+ * in the address, so that Back returns to the same sets.
+ * @param {Visit} visit
+ */
+async function results(visit) {
+  const { session, query, signal } = visit;
+  const selector = { ...withUtcTimes(query), min_rows: query.min_rows ? Number(query.min_rows) : undefined };
+  const limit = Math.min(PAGE, session.page_rows);
+  const selection = undoSelection(visit);
+  const list = table(["", "What", "Set", "By", "Made", "Window closes", "State"]);
+  const [status, paging] = [h("span", { class: "muted", role: "status" }), h("div", { class: "actions" })];
+  const footer = h("div", { class: "bar footer" }, status, paging);
+  const content = h("div", {}, h("div", { class: "card sets" }, selection.bar, list.element, footer));
+  selection.bar.hidden = true;
+
+  /** Returns the cursor of the next step, if the page needs one. @param {string | undefined} before */
+  const step = async (before) => {
+    /** @type {Step} */
+    const { sets, next, searchedTo } = await call(
+      "sets.list",
+      { ...selector, before, limit: limit - list.body.rows.length },
+      signal,
+    );
+    for (const set of sets) {
+      selection.bar.hidden &&= !set.canUndo;
+      list.add([
+        set.canUndo && undoBox(set, selection, signal),
+        whatWasDone(set),
+        setLink(set.id),
+        set.requester ?? muted("unknown"),
+        relative(set.createdAt),
+        isOpen(set) ? relative(set.expiresAt) : "–",
+        stateBadge(set),
+      ]);
+    }
+    const shown = list.body.rows.length;
+    list.element.hidden = shown === 0;
+    if (next !== null && shown < limit) {
+      status.textContent = searchedTo ? `Searching, now at ${calendar(searchedTo)}…` : "Searching…";
+      return next;
+    }
+    status.textContent = "";
+    paging.append(
+      query.before ? link("sets", { ...query, before: "" }, "Newest") : "",
+      next === null ? "" : link("sets", { ...query, before: next }, "Older"),
+    );
+    footer.hidden = !query.before && next === null;
+    if (shown === 0) {
+      const title = Object.keys(query).length > 0 ? "No change set matches" : "No change sets yet";
+      const why = "Each write to a deferrable table opens one. You see those that your tenant and your roles allow.";
+      content.replaceChildren(empty(title, why));
+    }
+  };
+  const finish = async (/** @type {string | undefined} */ cursor) => {
+    while (cursor) cursor = await step(cursor);
+  };
+  finish(await step(query.before)).catch((error) => (status.textContent = `The search stopped. ${sentence(error)}`));
+  return content;
 }
 
 /** @param {Visit} visit */
-export async function changeSet(visit) {
-  /** @type {ChangeSet} */
-  const set = await call("sets.show", { id: visit.query.id }, visit.signal);
-  const decision = (/** @type {"approve" | "reject"} */ verb) => async () => {
-    for (const { tone, text } of await decide(verb, [set])) await visit.refresh().then(() => toast(text, tone));
-  };
-  const about = facts([
-    ["State", state(set)],
-    ["By", set.requester ?? "unknown"],
-    ["Made", set.createdAt && calendar(set.createdAt)],
-    ["Transaction", set.txid],
-    ["Window closes", isOpen(set) && relative(set.expiresAt)],
-    ["Decision", set.decision && `${set.decision} by ${set.decidedBy ?? "an unknown user"}`],
-    ["Reason", set.reason],
-  ]);
-  // Once a set is final, later changes to its rows do not count as conflicts.
-  const deltas = set.deltas.map((delta) => ({ ...delta, conflicts: delta.conflicts && isOpen(set) }));
-  const rows = conflicting(deltas);
+export async function changeSets(visit) {
+  const found = await results(visit).catch((error) => {
+    if (!hasCode(error, "BAD_INPUT")) throw error;
+    return empty("These filters cannot be used", sentence(error));
+  });
+  const states = Object.entries(SET_STATES).flatMap(([state, [label]]) =>
+    state === "undoing" ? [] : [[state, label]],
+  );
   return [
-    heading(
-      `Change set ${set.id}`,
-      sentence(set.summary),
-      offersUndo(set, visit.session) && button("Undo", () => undo([set.id], visit), "danger"),
-      set.awaitsReview && button("Reject", decision("reject"), "danger"),
-      set.awaitsReview && button("Approve", decision("approve"), "solid primary"),
-    ),
-    h("div", { class: "card padded" }, about),
-    isOpen(set) && refusalNotice(set),
-    conflictNotice(
-      rows,
-      rows.length,
-      "An undo leaves a row as it is if the row, or one that it belongs with, has changed.",
-    ),
-    h("section", {}, h("h2", {}, "Changes"), h("div", { class: "card" }, diffs(deltas, PAGE, set.rowCount))),
+    heading("Change sets", "Who changed what, and whether it can still be taken back."),
+    tabs("sets", visit.query, "state", [["", "All"], ...states], { ...visit.query, before: "" }),
+    filters(visit),
+    found,
   ];
 }

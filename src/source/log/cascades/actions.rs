@@ -108,7 +108,7 @@ impl ActionRunner<'_> {
         open.refuse(|| format!("the binlog leaves out what a foreign key's action did to `{table}`"));
         let changes = open.changes_of(table, rule);
         if let Some(op) = op {
-            changes.add(op, []);
+            changes.add(op, [], || None);
         }
         Some(open.set.id)
     }

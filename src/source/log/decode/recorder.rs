@@ -180,7 +180,8 @@ impl Recorder {
                 position.record_completeness(&self.table.name, is_complete, context);
             }
             let set = position.open_set(context);
-            set.changes_of(&self.table.name, rule).add(op, changed.iter().map(|&at| &*self.table.columns[at].name));
+            let columns = changed.iter().map(|&at| &*self.table.columns[at].name);
+            set.changes_of(&self.table.name, rule).add(op, columns, || before.or(after)?.subject(&self.table.key));
             self.check_restorable(set, op, &changed, is_complete);
             set_id = Some(set.set.id);
             for (subject, before, after) in deltas {

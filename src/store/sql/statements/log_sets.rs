@@ -12,24 +12,32 @@ use crate::model::system_tables::change_sets::sets::{HELD, PARTIAL, RELEASED};
 use crate::model::system_tables::{BITMAPS, HOLDS, LOG_SETS};
 use crate::store::sql::to_json;
 use crate::store::{
-    AFTER_REVIEW, Bitmap, Decision, Hold, HoldOutcome, LogSet, LogSetQuery, Member, SetDetails, Settlement, Visibility,
+    AFTER_REVIEW, Bitmap, Decisions, Hold, HoldOutcome, LogSet, LogSetQuery, Member, SetDetails, Settlement, Visibility,
 };
 use crate::value::{Kind, Row, Value};
 
 /// The select list of a `LogSet`.
 const SET: &str = "id, commit_lsn, first_event, last_event, created_us, expires_us, release_us, state, requester, \
-                   tenant, txid, details, decision";
+                   tenant, txid, details, decisions";
 
 /// A word of a bitmap: its number, its owner and its bits.
 pub type Word = (i64, i64, i64);
 
 from_row!(LogSet {
     id, commit => Lsn, first_event, last_event, created_at, expires_at, release_at, state, requester, tenant, txid,
-    details, decision,
+    details, decisions,
 });
 from_row!(Hold { id, set, outcome });
 
-from_json_cell!(SetDetails, Decision);
+from_json_cell!(SetDetails);
+
+impl FromCell for Decisions {
+    const KIND: Kind = Kind::Text;
+
+    fn from_cell(cell: Value) -> Option<Self> {
+        Self::parse(&cell.as_text().unwrap_or_default())
+    }
+}
 
 impl FromCell for HoldOutcome {
     const KIND: Kind = Kind::BigInt;
@@ -117,12 +125,13 @@ impl<D: Dialect> TableSql<D> {
     /// The text after FROM for the matching sets, and the expression by which they are to be sorted. Where another
     /// index is far more selective, that expression keeps the planner from scanning the primary key.
     fn matching_sets(&self, params: &mut Vec<D::Param>, query: &LogSetQuery) -> (String, &'static str) {
-        let is_selective = query.key.is_some() || query.awaits_review || query.min_rows > Some(1);
+        let is_selective = query.is_indexed();
         let capture = if is_selective && query.key.is_none() { "capture + 0" } else { "capture" };
         let visible = String::from_iter(query.visible.iter().map(|it| format!(" OR {}", Self::is_visible(params, it))));
         let mut all = vec![format!("{capture} = {}", self.capture_id()), format!("(1 = 0{visible})")];
         all.extend(query.ids.as_ref().map(|ids| D::in_list(params, "id", ids)));
         let bounds = [
+            ("id >", query.above_id),
             ("id <", query.below_id),
             ("created_us >=", query.since),
             ("created_us <", query.until),
@@ -147,6 +156,11 @@ impl<D: Dialect> TableSql<D> {
                 D::integer(params, *now),
                 D::text(params, state),
             ));
+        }
+        if let Some(holds) = &query.holds {
+            let is_listed = D::in_list(params, "id", holds);
+            let condition = format!("capture = {} AND {is_listed} AND outcome + 0 IS NULL", self.capture_id());
+            all.push(D::in_subquery(params, "id", &format!("SELECT set_id FROM {} WHERE {condition}", self.holds)));
         }
         if let Some(key) = query.key {
             let words = self.words(params, Bitmap::SetKeys, &[key.word]);
@@ -190,7 +204,8 @@ impl<D: Dialect> TableSql<D> {
         let mut params = Vec::new();
         let mut changes = format!("state = {}", D::text(&mut params, &settlement.state));
         if let Some(decision) = &settlement.decision {
-            changes += &format!(", decision = {}", D::text(&mut params, &to_json(decision)?));
+            let line = D::text(&mut params, &decision.to_line()?);
+            changes += &format!(", decisions = concat(coalesce(decisions, ''), {line})");
         }
         if settlement.outcome.is_some() {
             changes += &format!(", release_us = NULL, settled_us = 1000 * {}", D::NOW_MILLIS);

@@ -28,14 +28,15 @@ use crate::db::{Lock, Savepoint, Transaction};
 use crate::error::{Code, Error, Result};
 use crate::event::Op;
 use crate::model::{Table, TableId};
-use crate::store::{ContextMessage, Decision, HoldOutcome, KeyHasher, MarkToken, Purpose, Settlement};
+use crate::store::{ContextMessage, HoldOutcome, KeyHasher, MarkToken, Purpose, Settlement};
 use crate::undo::compare::compare;
 use crate::undo::inverses::{self, Restored};
+use crate::undo::permissions::{check_all_permissions, writing_caller};
 use crate::undo::related::dependencies_to;
-use crate::undo::revert::{Outcome, UndoMode, check_all_permissions, writing_caller};
+use crate::undo::revert::{Outcome, UndoMode};
 use crate::undo::rows::{Contents, RowState};
 use crate::undo::sets::{self, ChangeSet};
-use crate::undo::view;
+use crate::undo::summary;
 
 /// The rows of a chunk. `ranks` and `subjects` are indexed like `Contents::rows`.
 pub struct Loaded<'a> {
@@ -88,7 +89,7 @@ impl LogUndo {
                     outcome.partial.insert(set.id);
                 }
                 Some(reason) => {
-                    let reason = view::visible_refusal(context, set, reason);
+                    let reason = summary::visible_refusal(context, set, reason);
                     return Err(Error::new(
                         Code::Constraint,
                         format!("change set {} cannot be undone: {reason}", set.id),
@@ -126,15 +127,10 @@ impl LogUndo {
 fn settlements(context: Context, all: &[&ChangeSet], mode: UndoMode, outcome: &Outcome) -> Vec<Settlement> {
     let settlement = |state: &str| {
         let is_forced = state == sets::PARTIAL && mode.rejection.is_some_and(|it| it.is_forced);
-        let decision = mode.rejection.map(|rejection| Decision {
-            name: if is_forced { sets::FORCED } else { sets::REJECTED }.into(),
-            by: context.caller.user.clone(),
-            reason: rejection.reason.map(str::to_owned),
-        });
         Settlement {
             sets: all.iter().map(|set| set.id).filter(|id| outcome.state_of(*id) == state).collect(),
             state: state.into(),
-            decision,
+            decision: Some(mode.decision(context, state)),
             outcome: (is_forced || state == sets::UNDONE).then_some(HoldOutcome::Suppressed),
         }
     };

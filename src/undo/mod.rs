@@ -125,19 +125,26 @@ impl ChangeSets for Undo {
         write::retrying(context, admission_target(request), |_| async move {
             let access = if request.writes() { Access::Write } else { Access::ConsistentRead };
             let mut transaction = context.database.begin(access, deadline).await?;
-            let answer = match dispatch(self, request, context, &mut *transaction).await {
+            let answer = async {
+                context.insert_idempotency_key(&mut *transaction).await?;
+                dispatch(self, request, context, &mut *transaction).await
+            };
+            let answer = match answer.await {
                 Ok(answer) => answer,
                 Err(error) => return transaction.finish(Err(error)).await,
             };
-            if answer.should_commit {
+            let stored =
+                if answer.should_commit { context.store_answer(&mut *transaction, &answer.json).await } else { Ok(()) };
+            let should_commit = answer.should_commit && stored.is_ok();
+            if should_commit {
                 transaction.commit().await?;
             } else {
                 transaction.rollback().await;
             }
             if let Some((log, prepared)) = self.log.as_ref().zip(answer.log_undo) {
-                log.conclude(prepared, answer.should_commit).await;
+                log.conclude(prepared, should_commit).await;
             }
-            Ok(answer.json)
+            stored.map(|()| answer.json)
         })
         .await
     }

@@ -9,8 +9,7 @@ use crate::api::caller::Context;
 use crate::api::change_sets::QueuePage;
 use crate::db::{Filter, Page, Transaction};
 use crate::error::{Error, Result};
-use crate::model::system_tables::change_sets::sets::{ID, STATE};
-use crate::model::system_tables::change_sets::terms;
+use crate::model::system_tables::change_sets::sets::{ID, SKIPS_REVIEW, STATE};
 use crate::store::{LogSetQuery, Visibility};
 use crate::value::{Json, Value};
 
@@ -69,15 +68,11 @@ impl Scan<'_> {
         mut last: Option<i64>,
     ) -> Result<Vec<Entry>> {
         let model = self.context.model;
-        // A set of another program has no terms, and the current rules decide whether it needs a review.
-        let needs_no_review = Filter::ReferencedBy {
-            column: ID,
-            from: Box::new(sets::system_tables(model)?.terms.clone()),
-            by: terms::SET,
-            filter: Box::new(Filter::IsNull(terms::APPROVER_ROLES)),
-        };
-        let may_wait =
-            [sets::equal(STATE, Value::text(state)), sets::reviewable_filter(self.context)?, needs_no_review.negated()];
+        let may_wait = [
+            sets::equal(SKIPS_REVIEW, Value::Bool(false)),
+            sets::equal(STATE, Value::text(state)),
+            sets::reviewable_filter(self.context)?,
+        ];
         let mut entries = Vec::new();
         loop {
             let filter = Filter::All([&may_wait[..], &sets::id_bounds(ID, (last, None))].concat());

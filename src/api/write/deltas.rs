@@ -207,6 +207,7 @@ impl<'a> Writer<'a> {
             Value::Json(json(tables.iter().map(|&table| &*model.tables[table].aggregate).collect()).into()),
             Value::timestamp(now),
             Value::timestamp(now),
+            Value::Bool(hold != HoldRule::UntilApproved),
         ];
         let roles =
             (hold == HoldRule::UntilApproved).then(|| json(rules.approver_roles.iter().map(String::as_str).collect()));

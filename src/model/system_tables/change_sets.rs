@@ -26,11 +26,14 @@ pub const SETS: TableDefinition = TableDefinition {
         column("created_at", ColumnType::Time),
         column("applied_at", ColumnType::Time),
         column("reversed_at", ColumnType::OptionalTime),
+        // The set is known to need no review, so the queue need not read it. Other programs leave this false.
+        column("afterword_skips_review", ColumnType::Flag),
     ],
     key: "id",
     indexes: &[
         SystemIndex { suffix: "by_state", columns: "state, undo_window_expires_at", predicate: "state IS NOT NULL" },
         SystemIndex { suffix: "in_state", columns: "state, id", predicate: "state IS NOT NULL" },
+        SystemIndex { suffix: "review", columns: "afterword_skips_review, state, id", predicate: "state IS NOT NULL" },
     ],
 };
 
@@ -44,7 +47,9 @@ pub mod sets {
     pub const CREATED_AT: usize = 6;
     pub const APPLIED_AT: usize = 7;
     pub const REVERSED_AT: usize = 8;
-    pub const WRITTEN: [usize; 7] = [STATE, EXPIRES_AT, REQUESTER, TENANT, TABLES, CREATED_AT, APPLIED_AT];
+    pub const SKIPS_REVIEW: usize = 9;
+    pub const WRITTEN: [usize; 8] =
+        [STATE, EXPIRES_AT, REQUESTER, TENANT, TABLES, CREATED_AT, APPLIED_AT, SKIPS_REVIEW];
 
     pub const HELD: &str = "held";
     pub const UNDOING: &str = "undoing";

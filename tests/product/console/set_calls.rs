@@ -88,7 +88,15 @@ async fn sets_are_found_in_bounded_steps(engine: Engine) {
         assert_eq!(pluck(&ask(&app, "queue", json!({})).await, "id"), json!(["4"]));
         assert_eq!(steps(&app, json!({"state": "held"})).await, json!([["4", "2", "1"]]));
         let read = rows_read().await - before;
-        assert!(read < 5000, "{read}");
+        assert!(read < 5000, "among settled sets: {read}");
+
+        let reopened = "state = 'held', afterword_skips_review = true";
+        app.db.run(&format!("UPDATE change_sets SET {reopened} WHERE id > 4")).await;
+        app.db.rows("ANALYZE TABLE change_sets").await;
+        let before = rows_read().await;
+        assert_eq!(pluck(&ask(&app, "queue", json!({})).await, "id"), json!(["4"]));
+        let read = rows_read().await - before;
+        assert!(read < 5000, "among open sets: {read}");
     }
 }
 

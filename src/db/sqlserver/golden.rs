@@ -143,6 +143,8 @@ fn writes_match_golden_file() {
         (0, Op::Update, &[3], "1|2024-01-01T10:00:00"),
         (1, Op::Update, &[2], "00112233-4455-6677-8899-aabbccddeeff|AA==; 00112233-4455-6677-8899-aabbccddee00|"),
         (0, Op::Delete, &[], "1; 2"),
+        // Decoding these adds a COLLATE, which must not be in one expression with the column's own.
+        (0, Op::Update, &[1], "1|a~; 2|\"b\""),
     ] {
         let write = Write {
             table: &tables[table],

@@ -42,3 +42,7 @@ SELECT m.n, t."Id", CAST(t."Code" AS nvarchar(max)) FROM (SELECT CAST(j.c0 AS bi
 DELETE t FROM "dbo"."Orders" t WITH (FORCESEEK), (SELECT CAST(j.c0 AS bigint) AS c0, j.n FROM OPENJSON(@P1) WITH (n int, c0 nvarchar(4000)) j) m WHERE t."Id" = m.c0 AND 1 = 1; SELECT m.n FROM (SELECT CAST(j.c0 AS bigint) AS c0, j.n FROM OPENJSON(@P1) WITH (n int, c0 nvarchar(4000)) j) m, "dbo"."Orders" t WITH (FORCESEEK) WHERE t."Id" = m.c0 AND 1 = 1 ORDER BY m.n
 -- @P1: Text("[{\"n\":\"1\",\"c0\":\"1\"},{\"n\":\"2\",\"c0\":\"2\"}]")
 
+UPDATE t SET "Code" = m.c1 FROM "dbo"."Orders" t WITH (FORCESEEK), (SELECT CAST(j.c0 AS bigint) AS c0, CAST(j.c1 AS varchar(4000)) COLLATE SQL_Latin1_General_CP1_CI_AS AS c1, j.n FROM (SELECT j.c0 AS c0, REPLACE(REPLACE(j.c1 COLLATE Latin1_General_BIN2, N'~q', NCHAR(34)), N'~z', NCHAR(126)) AS c1, j.n FROM OPENJSON(@P1) WITH (n int, c0 nvarchar(4000), c1 nvarchar(4000)) j) j) m WHERE t."Id" = m.c0 AND 1 = 1; SELECT m.n, t."Id", CAST(t."Code" AS nvarchar(max)) FROM (SELECT CAST(j.c0 AS bigint) AS c0, j.n FROM OPENJSON(@P2) WITH (n int, c0 nvarchar(4000)) j) m, "dbo"."Orders" t WITH (FORCESEEK) WHERE t."Id" = m.c0 AND 1 = 1 ORDER BY m.n
+-- @P1: Text("[{\"n\":\"1\",\"c0\":\"1\",\"c1\":\"a~z\"},{\"n\":\"2\",\"c0\":\"2\",\"c1\":\"~qb~q\"}]")
+-- @P2: Text("[{\"n\":\"1\",\"c0\":\"1\"},{\"n\":\"2\",\"c0\":\"2\"}]")
+

@@ -209,7 +209,6 @@ impl<'a, T> KeyedCommit<'a, T> {
 }
 
 /// What the transaction of an undo, an approval or a rejection does for the request's key, if it has one.
-#[allow(dead_code)]
 impl Context<'_> {
     pub async fn insert_idempotency_key(self, transaction: &mut dyn Transaction) -> Result<()> {
         let Some(commit) = self.keyed_decision else { return Ok(()) };

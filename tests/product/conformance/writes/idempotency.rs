@@ -1,5 +1,7 @@
 //! Mutations with an `Idempotency-Key`.
 
+mod decisions;
+
 use futures_util::future::join_all;
 use reqwest::RequestBuilder;
 use serde_json::{Value, json};
@@ -13,8 +15,9 @@ on_every_database!(
     a_key_sent_to_three_instances_commits_once_despite_kills,
 );
 
+/// MySQL 8 ignores a `REFERENCES` in a column's definition.
 const SCHEMA: &str = "CREATE TABLE owners (id {key}, name text);
-    CREATE TABLE notes (id {key}, owner integer REFERENCES owners, body text, version integer)";
+    CREATE TABLE notes (id {key}, owner integer, body text, version integer, FOREIGN KEY(owner) REFERENCES owners)";
 const ANSWERS: &str = "__afterword_answers";
 
 fn user(name: &str, roles: &[&str]) -> Value {

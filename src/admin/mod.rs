@@ -1,8 +1,11 @@
-//! Inspects and repairs delivery for the CLI, the console and the metrics: status, search, replay and discard.
+//! Inspects and repairs delivery for the CLI, the console and the metrics: status, search, pauses, replay and
+//! discard.
 
+mod actions;
 mod browse;
 mod divergence;
 mod events;
+mod health;
 mod metrics;
 mod overview;
 mod search;
@@ -19,9 +22,11 @@ use crate::api::caller::Context;
 use crate::error::{Error, Result};
 use crate::model::subscription::Subscription;
 use crate::source::{EventTable, Sources};
-use crate::store::{RegisteredSink, SinkScope};
+use crate::store::{Pause, RegisteredSink, SinkScope};
 
-pub use events::Counts;
+pub use actions::Counts;
+pub use browse::Cursors;
+pub use health::{Finding, Health};
 pub use metrics::register_status;
 pub use overview::Overview;
 pub use search::{Seen, Selector};
@@ -54,10 +59,22 @@ struct KnownSink {
     is_registered: bool,
     is_retired: bool,
     dead_blocks: bool,
+    pause: Option<Pause>,
 }
 
 fn no_capture_error() -> Error {
     Error::bad_input("there is no `outbox-table`, and no table with `relay` or `capture: log`")
+}
+
+/// Returns whether a viewer may know of a sink of this deployment. One with a tenant sees only the configured sinks that
+/// can get the tenant's events, since another's name may be that of a customer.
+pub fn is_visible(sources: &Sources, sink: &str, tenant: Option<&str>) -> bool {
+    tenant.is_none_or(|tenant| sources.settings.subscriptions.get(sink).is_some_and(|it| it.may_select_tenant(tenant)))
+}
+
+/// Formats a count with its noun, such as "1 event" or "2 events".
+pub fn count_events(count: u64) -> String {
+    format!("{count} event{}", if count == 1 { "" } else { "s" })
 }
 
 impl<'a> Operator<'a> {
@@ -74,26 +91,41 @@ impl<'a> Operator<'a> {
         }
         Ok(Self { sources, admins })
     }
+
+    fn tenant(&self) -> Option<Cow<'a, str>> {
+        self.admins.first()?.tenant()
+    }
 }
 
 impl<'a> TableAdmin<'a> {
     async fn new(sources: &'a Sources, capture: &'a EventTable, viewer: Option<Context<'a>>) -> Result<Self> {
         let own = sources.settings.config.name.as_deref().unwrap_or_default();
-        let known = |RegisteredSink { id, deployment, name, is_active, dead_blocks, .. }| KnownSink {
+        let known = |RegisteredSink { id, deployment, name, is_active, dead_blocks, pause, .. }| KnownSink {
             id,
             is_own: deployment == own,
             name: if deployment == own { name } else { format!("{deployment}/{name}") },
             is_registered: true,
             is_retired: !is_active,
             dead_blocks,
+            pause,
         };
         let mut sinks: Vec<_> = capture.stores.admin.sinks().await?.into_iter().map(known).collect();
         for scope in &capture.sinks {
             if !sinks.iter().any(|sink| sink.id == scope.id) {
                 let SinkScope { id, name, dead_blocks, .. } = scope.clone();
-                sinks.push(KnownSink { id, name, is_own: true, is_registered: false, is_retired: false, dead_blocks });
+                sinks.push(KnownSink {
+                    id,
+                    name,
+                    is_own: true,
+                    is_registered: false,
+                    is_retired: false,
+                    dead_blocks,
+                    pause: None,
+                });
             }
         }
+        let tenant = viewer.and_then(|viewer| viewer.tenant());
+        sinks.retain(|sink| tenant.is_none() || sink.is_own && is_visible(sources, &sink.name, tenant.as_deref()));
         Ok(Self { sources, capture, viewer, sinks })
     }
 

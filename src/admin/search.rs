@@ -1,9 +1,11 @@
 //! Pages through the events that match a selector.
 
+use std::sync::Arc;
+
 use jiff::Timestamp;
 use serde::Deserialize;
 
-use super::{KnownSink, Operator, TableAdmin, no_capture_error};
+use super::{Cursors, KnownSink, Operator, TableAdmin, no_capture_error};
 use crate::error::{Code, Error, Result, excerpt};
 use crate::event::Event;
 use crate::model::Model;
@@ -26,6 +28,8 @@ pub struct Selector {
     /// Row ids in the capture's table of events.
     pub rows: Option<Vec<i64>>,
     pub is_dead: bool,
+    /// Pending or retrying.
+    pub is_pending: bool,
     /// The last error of the dead letters at `sink`.
     pub error: Option<String>,
     /// The dead letters with `error` that the user was shown. A replay or a discard touches no others.
@@ -40,7 +44,9 @@ pub struct Selector {
     pub until: Option<Timestamp>,
     /// A transaction in the log, as in an event's `txid`.
     pub txid: Option<String>,
-    /// A replay only counts the events.
+    /// For each capture, the last id to act on, so that an action goes no further than its dry run did.
+    pub through: Cursors,
+    /// A replay or a discard only counts the events.
     pub is_dry_run: bool,
     /// Whether a replay also sends the dead letters that later events have superseded.
     pub superseded: bool,
@@ -70,7 +76,7 @@ impl Selector {
 
 /// Returns the table's name in events. An unknown name is returned unchanged, since other programs write events too.
 pub(super) fn aggregate(model: &Model, name: &str) -> String {
-    model.find_table(name).map_or(name, |table| &table.aggregate).to_owned()
+    model.find_table(name).or_else(|| model.find_table(name.trim())).map_or(name, |table| &table.aggregate).to_owned()
 }
 
 /// A selector translated for the store, with the position that paging has reached.
@@ -85,6 +91,8 @@ pub(super) struct Search<'a> {
     pub among: Option<IdSet>,
     /// How many events of `among` have been scanned.
     pub scanned: usize,
+    /// The selector's key also matches without the white space around it.
+    pub trims_key: bool,
 }
 
 impl Operator<'_> {
@@ -112,16 +120,29 @@ impl Operator<'_> {
 }
 
 impl TableAdmin<'_> {
+    pub(super) fn filters_out(&self, sink: &KnownSink, event: &Event) -> bool {
+        self.subscription(sink).is_some_and(|subscription| !subscription.admit(&mut Arc::new(event.clone())))
+    }
+
+    /// Returns the event's state at the sink, which is what every list, page and filter goes by.
+    pub(super) fn state_at(&self, sink: &KnownSink, event: &Event, progress: &EventProgress) -> DeliveryStatus {
+        let status = progress.status(sink.id);
+        let is_unknown = status == DeliveryStatus::Delivered && progress.dispositions.is_unrecorded(sink.id);
+        if is_unknown && self.filters_out(sink, event) { DeliveryStatus::Filtered } else { status }
+    }
+
     pub(super) fn search<'a>(&'a self, selector: &'a Selector, walk: IdCursor) -> Search<'a> {
         let is_named =
             |sink: &&KnownSink| selector.sink.as_ref().is_none_or(|name| name.eq_ignore_ascii_case(&sink.name));
         let sinks: Vec<_> = self.sinks.iter().filter(is_named).collect();
         let ids = Some(&selector.ids).filter(|ids| !ids.is_empty());
         let is_outbox = self.capture.kind == SourceKind::Outbox;
-        let numbers = ids.filter(|_| is_outbox).map(|ids| ids.iter().filter_map(|id| id.parse().ok()).collect());
+        let numbers = ids.filter(|_| is_outbox).map(|ids| ids.iter().filter_map(|id| id.trim().parse().ok()).collect());
         let selection = EventFilter {
             ids: selector.rows.clone().or(numbers),
-            names: ids.filter(|_| !is_outbox).cloned(),
+            names: ids
+                .filter(|_| !is_outbox)
+                .map(|ids| ids.iter().flat_map(|id| [id, id.trim()]).map(String::from).collect()),
             is_dead: selector.wants_dead(),
             aggregate: selector.table.as_deref().map(|name| aggregate(&self.sources.settings.model, name)),
             since: selector.since,
@@ -130,8 +151,14 @@ impl TableAdmin<'_> {
             retain: self.sources.settings.config.log.retain,
         };
         let cause = selector.error.clone().zip(sinks.first()).filter(|_| selection.ids.is_none());
-        let among = cause.map(|(error, sink)| IdSet::DeadWithError { sink: sink.id, error });
-        Search { admin: self, selector, selection, sinks, walk, limit: PAGE, among, scanned: 0 }
+        let is_waiting = selector.is_pending
+            || matches!(
+                selector.state,
+                Some(DeliveryStatus::Pending | DeliveryStatus::Held | DeliveryStatus::Retrying)
+            );
+        let pending = (is_waiting && selection.ids.is_none()).then_some(IdSet::Pending);
+        let among = cause.map(|(error, sink)| IdSet::DeadWithError { sink: sink.id, error }).or(pending);
+        Search { admin: self, selector, selection, sinks, walk, limit: PAGE, among, scanned: 0, trims_key: true }
     }
 }
 
@@ -152,11 +179,14 @@ impl Search<'_> {
     }
 
     fn matches(&self, event: &Event, progress: &EventProgress) -> bool {
-        let has = |state| self.relevant_sinks(progress).any(|sink| progress.status(sink.id) == state);
-        let is_in = |state| self.state(progress) == state || state != DeliveryStatus::Delivered && has(state);
+        let has = |state| self.relevant_sinks(progress).any(|sink| self.admin.state_at(sink, event, progress) == state);
+        let is_in = |state| self.state(event, progress) == state || state != DeliveryStatus::Delivered && has(state);
+        let has_key =
+            |key: &String| event.subject.as_ref().is_some_and(|it| it == key || self.trims_key && it == key.trim());
         (!self.selection.is_dead || has(DeliveryStatus::Dead) || self.sinks.is_empty())
+            && self.selector.key.as_ref().is_none_or(has_key)
+            && (!self.selector.is_pending || is_in(DeliveryStatus::Pending) || is_in(DeliveryStatus::Retrying))
             && self.selector.state.is_none_or(is_in)
-            && (self.selector.key.is_none() || event.subject == self.selector.key)
             && (self.selector.txid.is_none() || event.txid() == self.selector.txid)
             && (self.selection.tenant.is_none() || event.tenant == self.selection.tenant)
     }
@@ -166,8 +196,13 @@ impl Search<'_> {
         self.sinks.iter().copied().filter(|sink| !sink.is_retired || progress.status(sink.id) == DeliveryStatus::Dead)
     }
 
-    /// Returns the worst status at any relevant sink. If there is none, returns the status that a new sink would have.
-    pub fn state(&self, progress: &EventProgress) -> DeliveryStatus {
-        self.relevant_sinks(progress).map(|sink| progress.status(sink.id)).max().unwrap_or(progress.status(0))
+    /// Returns the state that stands for all relevant sinks. With none, the event's own row decides.
+    pub fn state(&self, event: &Event, progress: &EventProgress) -> DeliveryStatus {
+        let states = self.relevant_sinks(progress).map(|sink| self.admin.state_at(sink, event, progress));
+        states.max().unwrap_or_else(|| match progress.status(0) {
+            DeliveryStatus::BeforeSink if self.admin.tenant().is_some() => DeliveryStatus::Filtered,
+            DeliveryStatus::BeforeSink => DeliveryStatus::Delivered,
+            other => other,
+        })
     }
 }

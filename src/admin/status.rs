@@ -6,13 +6,18 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use super::divergence::DivergenceStatus;
-use super::{Operator, TableAdmin};
+use super::{Finding, Health, KnownSink, Operator, TableAdmin};
 use crate::error::{Error, Result};
 use crate::runtime::stall::Stall;
+use crate::source::SourceKind;
 use crate::source::log::LogStatus;
+use crate::store::Pause;
 
 #[derive(Default, Serialize)]
 pub struct Status {
+    /// The worst health among the `findings`, which are sorted from worst to best.
+    pub health: Health,
+    pub findings: Vec<Finding>,
     pub sinks: Vec<SinkStatus>,
     pub held: u64,
     /// How many change sets await review, and for how long the oldest has.
@@ -23,15 +28,30 @@ pub struct Status {
     pub log: Option<LogStatus>,
     pub stalls: Vec<Stall>,
     pub divergences: Vec<DivergenceStatus>,
-    /// Each capture's own sink statuses, in the order of `Operator::admins`.
     #[serde(skip)]
-    pub(super) by_capture: Vec<Vec<SinkStatus>>,
+    pub(super) captures: Vec<CaptureStatus>,
+}
+
+pub(super) struct CaptureStatus {
+    pub kind: SourceKind,
+    /// The sum of `sinks`, under the capture's name.
+    pub totals: SinkStatus,
+    pub sinks: Vec<SinkStatus>,
+}
+
+#[derive(Clone, Serialize)]
+pub struct PauseStatus {
+    pub at: String,
+    /// `None` for a viewer with a tenant, since the user may be another tenant's or the host's.
+    pub by: Option<String>,
 }
 
 /// One sink's status, in one capture or summed over all of them.
 #[derive(Clone, Default, Serialize)]
 pub struct SinkStatus {
     pub name: String,
+    pub health: Health,
+    pub paused: Option<PauseStatus>,
     /// The sink is retired, and listed only because it has dead letters.
     pub removed: bool,
     /// Events are kept for the sink, but no instance delivers to it.
@@ -39,6 +59,7 @@ pub struct SinkStatus {
     /// Set while no running instance has the sink in its configuration.
     pub retires_in_seconds: Option<u64>,
     pub backlog: u64,
+    /// The age of the oldest unsent change, which may still be in the database's log.
     pub oldest_age_seconds: Option<u64>,
     pub retrying: u64,
     pub dead: u64,
@@ -46,6 +67,14 @@ pub struct SinkStatus {
     /// Why a retrying event failed.
     #[serde(skip)]
     pub(super) error: Option<String>,
+    /// Like `oldest_age_seconds`, without the tables that the log capture itself is behind on.
+    #[serde(skip)]
+    pub(super) oldest_queued_seconds: Option<u64>,
+    /// How many events of the backlog have no time, and how many wait behind dead letters.
+    #[serde(skip)]
+    pub(super) untimed: u64,
+    #[serde(skip)]
+    pub(super) blocked: u64,
 }
 
 impl SinkStatus {
@@ -54,6 +83,10 @@ impl SinkStatus {
         self.retires_in_seconds = self.retires_in_seconds.into_iter().chain(other.retires_in_seconds).min();
         self.backlog += other.backlog;
         self.oldest_age_seconds = self.oldest_age_seconds.max(other.oldest_age_seconds);
+        self.oldest_queued_seconds = self.oldest_queued_seconds.max(other.oldest_queued_seconds);
+        self.untimed += other.untimed;
+        self.blocked += other.blocked;
+        self.paused = self.paused.take().or_else(|| other.paused.clone());
         self.retrying += other.retrying;
         self.dead += other.dead;
         self.error = self.error.take().or_else(|| other.error.clone());
@@ -70,24 +103,35 @@ pub struct InstanceStatus {
     id: i64,
 }
 
-fn age(time: Timestamp) -> u64 {
+pub(super) fn age(time: Timestamp) -> u64 {
     Timestamp::now().duration_since(time).as_secs().max(0).cast_unsigned()
 }
 
 impl Operator<'_> {
     pub async fn status(&self) -> Result<Status> {
+        let mut status = self.figures().await?;
+        status.assess(&self.sources.settings.config, true, Vec::new());
+        Ok(status)
+    }
+
+    /// Returns the status without any verdict.
+    pub(super) async fn figures(&self) -> Result<Status> {
         let mut status = Status::default();
+        if let Some(log) = self.sources.monitored_log() {
+            status.log = Some(log.status(&self.sources.settings).await?);
+        }
         for admin in &self.admins {
             admin.add_instances(&mut status.instances).await?;
-            status.by_capture.push(admin.backlogs().await?);
+            status.captures.push(admin.backlogs(status.log.as_ref()).await?);
             status.divergences.extend(admin.divergences().await?);
             let held = admin.capture.stores.admin.held_totals(admin.tenant().as_deref()).await?;
             status.held += held.events;
             status.awaiting_review += held.awaiting_review;
             status.oldest_review_seconds = status.oldest_review_seconds.max(held.oldest.map(age));
         }
-        for sink in status.by_capture.iter_mut().flatten() {
+        for sink in status.captures.iter_mut().flat_map(|capture| &mut capture.sinks) {
             sink.instances = status.instances.iter().filter(|it| it.shards.contains_key(&sink.name)).count() as u64;
+            sink.unserved = sink.instances == 0 && !sink.removed;
             match status.sinks.iter_mut().find(|total| total.name == sink.name) {
                 Some(total) => total.add(sink),
                 None => status.sinks.push(sink.clone()),
@@ -95,9 +139,6 @@ impl Operator<'_> {
         }
         for sink in &mut status.sinks {
             sink.unserved = sink.instances == 0 && !sink.removed;
-        }
-        if let Some(log) = self.sources.monitored_log() {
-            status.log = Some(log.status(&self.sources.settings).await?);
         }
         if let Some(store) = self.sources.stalls.clone() {
             let warn = |error: &Error| tracing::warn!(cause = error.to_string(), "cannot read the stalls");
@@ -124,27 +165,51 @@ impl TableAdmin<'_> {
         Ok(())
     }
 
-    async fn backlogs(&self) -> Result<Vec<SinkStatus>> {
-        let mut backlogs = Vec::new();
+    async fn backlogs(&self, log: Option<&LogStatus>) -> Result<CaptureStatus> {
+        let totals = SinkStatus { name: self.capture.name.clone(), ..SinkStatus::default() };
+        let mut capture = CaptureStatus { kind: self.capture.kind, totals, sinks: Vec::new() };
         let sink_presence = self.capture.stores.registry.sink_presence().await?;
+        let retire_after = self.sources.settings.config.dispatch.retire_after;
         for sink in &self.sinks {
-            let backlog = self.capture.stores.admin.backlog(sink.id, self.tenant().as_deref()).await?;
-            let name = sink.name.clone();
-            let removed = sink.is_retired;
-            let mut status = SinkStatus { name, removed, dead: backlog.dead, ..SinkStatus::default() };
-            if !removed {
-                let oldest = backlog.oldest.and_then(|time| time.parse::<Timestamp>().ok());
-                status.backlog = backlog.events;
-                status.oldest_age_seconds = oldest.map(age);
-                status.retrying = backlog.retrying;
-                status.error = backlog.error;
-                let unserved = sink_presence.iter().find(|it| it.sink == sink.id && sink.is_own && !it.is_served);
-                let seconds_left =
-                    |elapsed| self.sources.settings.config.dispatch.retire_after.saturating_sub(elapsed).as_secs();
-                status.retires_in_seconds = unserved.and_then(|it| it.unserved_for).map(seconds_left);
+            let mut status = self.backlog(sink, log.filter(|_| capture.kind == SourceKind::Log)).await?;
+            let unserved = sink_presence.iter().find(|it| it.sink == sink.id && sink.is_own && !it.is_served);
+            status.retires_in_seconds =
+                unserved.and_then(|it| it.unserved_for).map(|elapsed| retire_after.saturating_sub(elapsed).as_secs());
+            if !status.removed || status.dead > 0 {
+                capture.totals.add(&status);
+                capture.sinks.push(status);
             }
-            backlogs.extend((!removed || status.dead > 0).then_some(status));
         }
-        Ok(backlogs)
+        capture.totals.paused = None;
+        Ok(capture)
+    }
+
+    async fn backlog(&self, sink: &KnownSink, log: Option<&LogStatus>) -> Result<SinkStatus> {
+        let queries = &self.capture.stores.admin;
+        let tenant = self.tenant();
+        let backlog = queries.backlog(sink.id, tenant.as_deref()).await?;
+        let status = SinkStatus { name: sink.name.clone(), dead: backlog.dead, ..SinkStatus::default() };
+        if sink.is_retired {
+            return Ok(SinkStatus { removed: true, ..status });
+        }
+        let may_be_blocked = sink.dead_blocks && backlog.dead > 0;
+        let queued = backlog.oldest.and_then(|time| time.parse().ok()).map(age);
+        let wants = |table: &str| self.subscription(sink).is_none_or(|it| it.lists(table));
+        let tables = log.iter().flat_map(|log| &log.waiting_tables).filter(|it| wants(&it.table));
+        let pause = |Pause { at, by, .. }: &Pause| PauseStatus {
+            at: format!("{:.0}", Timestamp::from_millisecond(*at).unwrap_or_default()),
+            by: tenant.is_none().then(|| by.clone()),
+        };
+        Ok(SinkStatus {
+            paused: sink.pause.as_ref().map(pause),
+            backlog: backlog.events,
+            oldest_age_seconds: tables.map(|it| age(it.since)).max().max(queued),
+            oldest_queued_seconds: queued,
+            untimed: if queued.is_none() { backlog.events } else { 0 },
+            blocked: if may_be_blocked { queries.blocked_by_dead(sink.id, tenant.as_deref()).await? } else { 0 },
+            retrying: backlog.retrying,
+            error: backlog.error,
+            ..status
+        })
     }
 }

@@ -24,7 +24,7 @@ pub struct EventView {
     pub dispatched_at: Option<String>,
     pub change_set: Option<i64>,
     pub txid: Option<String>,
-    /// The worst status at any of the event's sinks.
+    /// The state that stands for all of the event's sinks.
     pub state: DeliveryStatus,
     pub attempts: u32,
     pub sinks: Vec<DeliveryView>,
@@ -41,6 +41,9 @@ pub struct DeliveryView {
     pub attempts: Option<u32>,
     pub error: Option<String>,
     pub next_try: Option<String>,
+    /// These two are set in the state `discarded`. A viewer with a tenant is not told the user.
+    pub discarded_at: Option<String>,
+    pub discarded_by: Option<String>,
 }
 
 impl Search<'_> {
@@ -48,20 +51,27 @@ impl Search<'_> {
         let delivery = |sink: &KnownSink| {
             let record = progress.delivery(sink.id);
             let due = record.and_then(|it| it.due).filter(|due| ![UNTRIED, HELD].contains(due));
+            let state = self.admin.state_at(sink, &event, progress);
+            let discard = progress.dispositions.latest(sink.id).filter(|_| state == DeliveryStatus::Discarded);
+            let time = |millis| Timestamp::from_millisecond(millis).ok().map(|time| time.to_string());
             DeliveryView {
                 name: sink.name.clone(),
-                state: progress.status(sink.id),
+                state,
+                discarded_at: discard.and_then(|it| time(it.at)),
+                discarded_by: discard.filter(|_| self.admin.tenant().is_none()).and_then(|it| it.discarded_by.clone()),
                 attempts: record.map(|it| it.tries.attempts),
                 error: record.and_then(|it| it.error.clone()),
-                next_try: due.and_then(|due| Timestamp::from_millisecond(due).ok()).map(|time| time.to_string()),
+                next_try: due.and_then(time),
             }
         };
+        let sinks = self.relevant_sinks(progress).map(delivery).collect();
+        let state = self.state(&event, progress);
         let payload = with_payload.then(|| self.payload(&mut event)).flatten();
         EventView {
             id: self.admin.public_id(&event),
             txid: event.txid(),
-            state: self.state(progress),
-            sinks: self.relevant_sinks(progress).map(delivery).collect(),
+            state,
+            sinks,
             table: event.aggregate.to_string(),
             op: event.op.as_str().to_owned(),
             key: event.subject,

@@ -5,11 +5,12 @@ use clap::{Args, Subcommand};
 use jiff::Timestamp;
 
 use super::table::{self, or_dash};
-use super::{ConfigFile, loading, say};
-use crate::admin::{Counts, EventView, Operator, Selector};
+use super::{ConfigFile, Operating, confirm, loading, say};
+use crate::admin::{Counts, EventView, Operator, Selector, count_events};
 use crate::api::change_sets::SetSelector;
 use crate::config::parse_duration;
 use crate::problem::without_controls;
+use crate::store::DeliveryStatus;
 
 #[derive(Args)]
 pub struct Events {
@@ -25,7 +26,7 @@ enum Action {
     List(Listing),
     /// Show events with their payloads, and where each sink stands with them
     Show(Listing),
-    /// Send dead or delivered events again
+    /// Send dead or finished events again
     #[command(mut_group("Selection", |group| group.required(true)))]
     Replay {
         #[command(flatten)]
@@ -37,9 +38,17 @@ enum Action {
         #[arg(long)]
         dry_run: bool,
     },
-    /// Give up on dead events
+    /// Give up on dead events, or with --pending on events that have not been sent
     #[command(mut_group("Selection", |group| group.required(true)))]
-    Discard(Selection),
+    Discard {
+        #[command(flatten)]
+        selection: Selection,
+        /// Discard pending events without asking
+        #[arg(long)]
+        yes: bool,
+        #[command(flatten)]
+        by: Operating,
+    },
 }
 
 #[derive(Args)]
@@ -62,6 +71,12 @@ struct Selection {
     /// Only dead letters
     #[arg(long)]
     dead: bool,
+    /// Only events that wait to be sent or tried again, and are not held
+    #[arg(long, conflicts_with = "dead")]
+    pending: bool,
+    /// Only in this state: pending, retrying, held, dead, delivered, filtered, discarded, before-sink or suppressed
+    #[arg(long, value_parser = parse_state)]
+    state: Option<DeliveryStatus>,
     /// Only for this sink
     #[arg(long, value_name = "NAME")]
     sink: Option<String>,
@@ -88,9 +103,25 @@ pub fn parse_time(text: &str) -> Result<Timestamp, &'static str> {
         .ok_or("write a duration such as 2h, or a date or time such as 2026-07-11T22:00:00Z")
 }
 
+fn parse_state(text: &str) -> Result<DeliveryStatus, serde_json::Error> {
+    serde_json::from_value(text.trim().to_lowercase().into())
+}
+
 impl From<Selection> for Selector {
-    fn from(Selection { id, dead, sink, table, key, since, until, txid }: Selection) -> Self {
-        Self { ids: id, is_dead: dead, sink, table, key, since, until, txid, ..Self::default() }
+    fn from(Selection { id, dead, pending, state, sink, table, key, since, until, txid }: Selection) -> Self {
+        Self {
+            ids: id,
+            is_dead: dead,
+            is_pending: pending,
+            state,
+            sink,
+            table,
+            key,
+            since,
+            until,
+            txid,
+            ..Self::default()
+        }
     }
 }
 
@@ -115,38 +146,42 @@ pub async fn run(args: Events) -> anyhow::Result<()> {
         }
         Action::Replay { selection, superseded, dry_run } => {
             let selector = Selector { superseded, is_dry_run: dry_run, ..selection.into() };
-            let reason = "only dead and delivered events can be, and none that is held, suppressed or compensated, \
-                       or dead only for a removed sink or another deployment's";
-            report(&operator, operator.replay(&selector).await?, &selector, "replayed", reason).await
+            let counts = operator.replay(&selector).await?;
+            ensure_applied(&counts, "nothing was replayed")?;
+            report(&counts, if dry_run { "would replay" } else { "replayed" })
         }
-        Action::Discard(selection) => {
-            let selector = Selector::from(selection);
-            let reason = "only events that are dead for a sink of this deployment can be";
-            report(&operator, operator.discard(&selector).await?, &selector, "discarded", reason).await
+        Action::Discard { selection, yes, by } => {
+            let mut selector = Selector::from(selection);
+            if selector.is_pending {
+                let counts = operator.discard(&Selector { is_dry_run: true, ..selector.clone() }, &by.user).await?;
+                if counts.applied == 0 {
+                    return report(&counts, "discarded");
+                }
+                report(&counts, "this gives up")?;
+                if !yes {
+                    confirm("Discard them?", "nothing was discarded").await?;
+                }
+                selector.through = counts.through;
+            }
+            let counts = operator.discard(&selector, &by.user).await?;
+            if !selector.ids.is_empty() || !counts.reasons().is_empty() {
+                ensure_applied(&counts, "nothing was discarded")?;
+            }
+            report(&counts, "discarded")
         }
     }
 }
 
-/// Prints the counts. Fails if `--dead` or `--id` matched events but none was affected, or if `--id` matched nothing.
-async fn report(
-    operator: &Operator<'_>,
-    Counts { applied: count, superseded }: Counts,
-    selector: &Selector,
-    verb: &str,
-    reason: &str,
-) -> anyhow::Result<()> {
-    if count + superseded == 0 && (selector.is_dead || !selector.ids.is_empty()) {
-        ensure!(operator.list(selector, 1, false).await?.is_empty(), "nothing was {verb}: {reason}");
-        ensure!(selector.ids.is_empty(), "nothing was {verb}: no event matches");
-    }
-    let verb = if selector.is_dry_run { "would replay" } else { verb };
-    say(format!("{verb} {count} event{}", if count == 1 { "" } else { "s" }))?;
-    if superseded > 0 {
-        say(format!(
-            "{superseded} superseded by later events and left dead: discard them, or send them with --superseded"
-        ))?;
-    }
+fn ensure_applied(counts: &Counts, failure: &str) -> anyhow::Result<()> {
+    let reasons = counts.reasons();
+    let cause = if reasons.is_empty() { "no event matches".into() } else { reasons.join("; ") };
+    ensure!(counts.applied > 0, "{failure}: {cause}");
     Ok(())
+}
+
+fn report(counts: &Counts, verb: &str) -> anyhow::Result<()> {
+    say(format!("{verb} {}", count_events(counts.applied as u64)))?;
+    counts.reasons().iter().try_for_each(say)
 }
 
 fn id(event: &EventView) -> String {
@@ -186,6 +221,8 @@ fn show(event: &EventView) -> anyhow::Result<()> {
             sink.attempts.map(|count| format!(", attempts {count}")),
             sink.next_try.as_ref().map(|time| format!(", next try {time}")),
             sink.error.as_ref().map(|error| format!(", {error}")),
+            sink.discarded_by.as_ref().map(|user| format!(" by {user}")),
+            sink.discarded_at.as_ref().map(|time| format!(" at {time}")),
         ];
         let details = String::from_iter(details.into_iter().flatten());
         line("sink", Some(format!("{}: {}{details}", sink.name, sink.state)))?;

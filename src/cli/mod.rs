@@ -13,7 +13,7 @@ mod status;
 mod table;
 mod tail;
 
-use std::io::Write;
+use std::io::{IsTerminal, Write};
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -84,7 +84,7 @@ enum Command {
     },
     /// List, show, replay or discard events
     Events(events::Events),
-    /// Retire a sink that is gone for good
+    /// List, pause, resume, retry or retire sinks
     Sinks(sinks::Sinks),
     /// Print new events as they are delivered, and consume nothing
     Tail(ConfigFile),
@@ -114,6 +114,13 @@ impl ConfigFile {
     async fn load_with_warnings(&self) -> anyhow::Result<Deployment> {
         loading::load(&self.config, MissingTables::Refuse).await
     }
+}
+
+#[derive(Args)]
+struct Operating {
+    /// Who is recorded as having done this
+    #[arg(long, value_name = "NAME", env = "USER", hide_env_values = true, default_value = "an operator")]
+    user: String,
 }
 
 #[derive(Args)]
@@ -204,6 +211,15 @@ fn say(text: impl std::fmt::Display) -> anyhow::Result<()> {
         Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Err(anyhow::Error::msg(StdoutClosed)),
         written => written.context("cannot write to standard output"),
     }
+}
+
+/// Asks on the terminal, and fails with `refusal` unless the answer is yes.
+async fn confirm(question: &str, refusal: &str) -> anyhow::Result<()> {
+    anyhow::ensure!(std::io::stdin().is_terminal(), "{refusal}: add `--yes` to go ahead");
+    eprint!("{question} [y/N] ");
+    let answer = tokio::task::spawn_blocking(|| std::io::stdin().lines().next().transpose()).await??;
+    anyhow::ensure!(matches!(&*answer.unwrap_or_default().trim().to_lowercase(), "y" | "yes"), "{refusal}");
+    Ok(())
 }
 
 fn random_secret() -> anyhow::Result<String> {

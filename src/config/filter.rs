@@ -175,6 +175,13 @@ impl CelFilter {
         self.decision_without_row(op, table, tenant) != Some(false)
     }
 
+    /// Returns `false` only if the filter rejects every event of the tenant.
+    pub fn may_pass_tenant(&self, tenant: &str) -> bool {
+        let mut context = Context::with_env(self.env.clone());
+        context.add_variable_from_value("tenant", tenant);
+        !matches!(self.program.execute(&context), Ok(Value::Bool(false)))
+    }
+
     pub fn reads_row(&self) -> bool {
         self.reads_data || self.reads_old || self.reads_changed
     }

@@ -22,7 +22,7 @@ pub use auth::{AuthConfig, AuthKeys};
 pub use filter::{CelFilter, Literal, Operand};
 pub use log::{DEFAULT_SLOT, LogConfig};
 pub use section::{DURATION_FORM, Section, parse_duration};
-pub use sinks::{OnDead, OnOutage, Retries, SinkConfig, SinkFilter, SinkKind};
+pub use sinks::{OnDead, OnOutage, Retries, RetryLimit, SinkConfig, SinkFilter, SinkKind};
 
 pub struct Config {
     /// The configuration file's directory, against which relative paths are resolved.
@@ -58,6 +58,8 @@ impl DatabaseConfig {
 #[derive(Clone, PartialEq)]
 pub struct ServerConfig {
     pub listen: SocketAddr,
+    /// Where the metrics and the probes are served instead of at `listen`.
+    pub metrics_listen: Option<SocketAddr>,
     pub graphql: bool,
     pub console: bool,
     pub cors_origins: Vec<String>,
@@ -76,6 +78,8 @@ pub struct DispatchConfig {
     pub retire_after: Duration,
     /// How long a capture or a sink may make no progress before it counts as stalled.
     pub stall_after: Duration,
+    /// How old a sink's oldest unsent event may be before the sink counts as behind.
+    pub behind_after: Duration,
     /// `None` keeps events forever.
     pub retention: Option<Duration>,
     pub type_prefix: String,
@@ -107,7 +111,7 @@ impl Config {
     pub fn parse<T>(path: &Path, text: &str, kinds: &[SinkKind<T>], problems: &mut Problems) -> Option<(Self, Vec<T>)> {
         let file = problems.add_file(path, text);
         let directory = path.parent().unwrap_or(Path::new("")).to_owned();
-        section::read_file(file, text, problems, |top| {
+        section::read_file(file, text, &directory, problems, |top| {
             let digest = top.digest("sinks");
             let mut targets = Vec::new();
             let rules = top.string("rules").unwrap_or(Spanned { value: "afterword.rules".into(), span: top.span });
@@ -127,7 +131,7 @@ impl Config {
                     .section("sinks", |section| sinks::read_all(section, kinds, retries, &directory, &mut targets)),
                 server,
                 dispatch,
-                directory,
+                directory: directory.clone(),
             };
             (config, targets)
         })
@@ -166,10 +170,12 @@ fn database(section: &mut Section) -> Option<DatabaseConfig> {
 fn server(section: &mut Section, has_auth: bool) -> ServerConfig {
     let address = |text: &str| text.to_socket_addrs().ok()?.next();
     let listen = section.parsed("listen", "an address and a port, such as \"127.0.0.1:8080\"", address);
+    let metrics_listen = section.parsed("metrics-listen", "an address and a port, such as \"127.0.0.1:9090\"", address);
     let origins = section.strings("cors-origins");
     let graphql = section.boolean("graphql").unwrap_or(true);
     ServerConfig {
         listen: listen.unwrap_or(([127, 0, 0, 1], 8080).into()),
+        metrics_listen,
         graphql,
         // Off by default in a process that only delivers, so that it needs no [auth].
         console: section.boolean("console").unwrap_or(graphql || has_auth),
@@ -214,6 +220,7 @@ fn dispatch(section: &mut Section) -> (DispatchConfig, Retries) {
             .unwrap_or(Some(Duration::from_hours(7 * 24))),
         retire_after: section.duration("retire-after").unwrap_or(Duration::from_hours(24)),
         stall_after: section.duration("stall-after").unwrap_or(Duration::from_secs(30)),
+        behind_after: section.duration("behind-after").unwrap_or(Duration::from_mins(1)),
         poll: section.duration("poll").unwrap_or(Duration::from_millis(100)),
         type_prefix: section.string("type-prefix").map_or("afterword".into(), |prefix| prefix.value),
     };

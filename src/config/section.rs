@@ -1,6 +1,7 @@
 //! Reads one TOML table key by key, and reports invalid values and unknown keys.
 
 use std::ops::RangeInclusive;
+use std::path::Path;
 use std::time::Duration;
 
 use bytesize::ByteSize;
@@ -17,6 +18,8 @@ pub struct Section<'a> {
     pub problems: &'a mut Problems,
     /// The span of the table's name. If the table is absent from the file, the span of its parent.
     pub span: Span,
+    /// The directory of the file.
+    directory: &'a Path,
     path: String,
     unread: Vec<(Spanned<&'a str>, Item<'a>)>,
     known_keys: Vec<&'a str>,
@@ -27,6 +30,7 @@ pub struct Section<'a> {
 pub fn read_file<T>(
     file: FileId,
     text: &str,
+    directory: &Path,
     problems: &mut Problems,
     read: impl FnOnce(&mut Section) -> T,
 ) -> Option<T> {
@@ -36,7 +40,7 @@ pub fn read_file<T>(
         return None;
     }
     conceal_values(file, table.get_ref(), problems);
-    Some(Section::open(problems, file.span(0..0), String::new(), Some(table.get_ref())).read(read))
+    Some(Section::open(problems, file.span(0..0), directory, String::new(), Some(table.get_ref())).read(read))
 }
 
 fn report_syntax_errors(file: FileId, text: &str, errors: &[toml::de::Error], problems: &mut Problems) {
@@ -66,31 +70,38 @@ fn conceal_values(file: FileId, table: &DeTable, problems: &mut Problems) {
     }
 }
 
-fn flatten(value: &DeValue, parts: &mut Vec<String>) {
+fn flatten(value: &DeValue, expand: &impl Fn(&str) -> String, parts: &mut Vec<String>) {
     match value {
         DeValue::Array(items) => {
             for item in items.iter() {
-                flatten(item.get_ref(), parts);
+                flatten(item.get_ref(), expand, parts);
             }
         }
         DeValue::Table(table) => {
             for (key, item) in table {
                 parts.push(key.get_ref().to_string());
-                flatten(item.get_ref(), parts);
+                flatten(item.get_ref(), expand, parts);
             }
         }
+        DeValue::String(text) => parts.push(expand(text)),
         scalar => parts.push(format!("{scalar:?}")),
     }
     parts.push(value.type_str().into());
 }
 
 impl<'a> Section<'a> {
-    fn open(problems: &'a mut Problems, span: Span, path: String, table: Option<&'a DeTable<'a>>) -> Self {
+    fn open(
+        problems: &'a mut Problems,
+        span: Span,
+        directory: &'a Path,
+        path: String,
+        table: Option<&'a DeTable<'a>>,
+    ) -> Self {
         let entry = |(key, item): (&'a toml::Spanned<toml::de::DeString<'a>>, Item<'a>)| {
             (Spanned { value: &**key.get_ref(), span: span.file.span(key.span()) }, item)
         };
         let unread = table.into_iter().flatten().map(entry).collect();
-        Self { problems, span, path, unread, known_keys: Vec::new() }
+        Self { problems, span, directory, path, unread, known_keys: Vec::new() }
     }
 
     fn read<T>(mut self, read: impl FnOnce(&mut Section) -> T) -> T {
@@ -103,12 +114,18 @@ impl<'a> Section<'a> {
         value
     }
 
-    /// A hash of the keys that have not been read yet and of their values. Comments and layout do not change it.
+    /// A hash of the keys that have not been read yet and of their values, with the files that those refer to. Comments
+    /// and layout do not change it.
     pub fn digest(&self, except: &str) -> i64 {
+        // A failure is reported when the value is read.
+        let expand = |text: &str| {
+            environment::expand_with_files(text, Some(self.directory), self.span, &mut Problems::default())
+                .unwrap_or_default()
+        };
         let mut parts = Vec::new();
         for (key, item) in self.unread.iter().filter(|(key, _)| !key.value.eq_ignore_ascii_case(except)) {
             parts.push(key.value.to_owned());
-            flatten(item.get_ref(), &mut parts);
+            flatten(item.get_ref(), &expand, &mut parts);
         }
         stable_hash(parts.iter().map(String::as_str))
     }
@@ -167,7 +184,7 @@ impl<'a> Section<'a> {
     fn parse_string(&mut self, key: &str, item: Item) -> Option<Spanned<String>> {
         let span = self.span_of(item);
         let text = self.or_report(key, item, item.get_ref().as_str(), "a string in double quotes")?;
-        let value = environment::expand(text, span, self.problems)?;
+        let value = environment::expand_with_files(text, Some(self.directory), span, self.problems)?;
         let value =
             self.or_report(key, item, Some(value).filter(|text| !text.is_empty()), "a value that is not empty")?;
         Some(Spanned { value, span })
@@ -186,7 +203,7 @@ impl<'a> Section<'a> {
             }
             None => (self.span, None),
         };
-        Section::open(self.problems, span, path, table).read(read)
+        Section::open(self.problems, span, self.directory, path, table).read(read)
     }
 
     pub fn string(&mut self, key: &'a str) -> Option<Spanned<String>> {

@@ -1,14 +1,17 @@
 //! The keys of `[sinks.*]` that every kind of sink has, and the retry settings that they share with `[dispatch]`.
 
+use std::num::NonZeroU32;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::CelFilter;
-use super::section::Section;
+use super::section::{Section, parse_duration};
 use crate::event::{Additions, Debezium, Format};
 use crate::problem::{Span, Spanned};
 use crate::rules::Name;
+
+const SHORTEST_REQUEST_INTERVAL: Duration = Duration::from_micros(10);
 
 pub struct SinkConfig {
     pub name: String,
@@ -18,6 +21,8 @@ pub struct SinkConfig {
     pub format: Format,
     pub timeout: Duration,
     pub concurrency: usize,
+    /// From `rate`: the shortest time between two requests, of all instances together.
+    pub request_interval: Option<Duration>,
     pub on_dead: OnDead,
     pub on_outage: OnOutage,
     pub retries: Retries,
@@ -54,23 +59,34 @@ pub enum OnOutage {
     Spend,
 }
 
+/// When an event that the sink keeps rejecting becomes a dead letter.
+#[derive(Clone, Copy, Debug)]
+pub enum RetryLimit {
+    Attempts(u32),
+    Time(Duration),
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Retries {
-    pub max_attempts: u32,
+    pub limit: RetryLimit,
     pub floor: Duration,
     pub ceiling: Duration,
 }
 
 impl Retries {
     pub(super) const DEFAULT: Self =
-        Self { max_attempts: 5, floor: Duration::from_secs(1), ceiling: Duration::from_mins(5) };
+        Self { limit: RetryLimit::Attempts(5), floor: Duration::from_secs(1), ceiling: Duration::from_mins(5) };
 
     pub(super) fn overridden_by(self, section: &mut Section) -> Self {
-        let attempts = section.count("max-attempts", 1..=1_000_000);
+        let attempts = section.count("max-attempts", 1..=1_000_000).map(|count| RetryLimit::Attempts(count as u32));
+        let time = section.duration("retry-for").map(RetryLimit::Time);
+        if attempts.is_some() && time.is_some() {
+            section.problems.error(section.span, "`retry-for` takes the place of `max-attempts`", "remove one of them");
+        }
         let floor = section.duration("backoff-floor");
         let ceiling = section.duration("backoff-ceiling");
         let retries = Self {
-            max_attempts: attempts.map_or(self.max_attempts, |count| count as u32),
+            limit: time.or(attempts).unwrap_or(self.limit),
             floor: floor.unwrap_or(self.floor),
             ceiling: ceiling.unwrap_or(self.ceiling),
         };
@@ -123,6 +139,8 @@ fn sink<T>(
     let format = format(section);
     let timeout = section.duration("timeout");
     let concurrency = section.count("concurrency", 1..=1024);
+    let request_interval =
+        section.parsed("rate", "a rate of at most \"100000/s\", such as \"50/s\" or \"1000/5m\"", request_interval);
     let on_dead = section.keyword("on-dead", &[("continue", OnDead::Continue), ("block", OnDead::Block)]);
     let on_outage = section.keyword("on-outage", &[("wait", OnOutage::Wait), ("spend", OnOutage::Spend)]);
     let retries = retries.overridden_by(section);
@@ -135,12 +153,21 @@ fn sink<T>(
         format,
         timeout: timeout.unwrap_or(Duration::from_secs(10)),
         concurrency: concurrency.unwrap_or(64),
+        request_interval,
         on_dead: on_dead.unwrap_or(OnDead::Continue),
         on_outage: on_outage.unwrap_or(OnOutage::Wait),
         retries,
         sink_filter,
     };
     Some((config, target))
+}
+
+fn request_interval(rate: &str) -> Option<Duration> {
+    let (count, period) = rate.split_once('/')?;
+    let period = parse_duration(period.trim()).or_else(|| parse_duration(&format!("1{}", period.trim())))?;
+    let count = count.trim().parse::<NonZeroU32>().ok()?;
+    let micros = period.as_micros().div_ceil(count.get().into());
+    (period / count.get() >= SHORTEST_REQUEST_INTERVAL).then(|| Duration::from_micros(micros as u64))
 }
 
 fn format(section: &mut Section) -> Format {

@@ -3,26 +3,47 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::scheduler::{FailedAttempt, READ_LIMIT, Settings};
+use super::scheduler::{FailedAttempt, READ_LIMIT, Reservation, Settings};
 use crate::config::SinkConfig;
+use crate::error::Result;
 use crate::event::Event;
 use crate::problem::without_controls;
 use crate::runtime::metrics::SinkMetrics;
 use crate::sink::{Failure, Outcome, Sink};
+use crate::store::{Millis, SinkControls};
 
 pub struct InstrumentedSink {
     name: String,
     sink: Arc<dyn Sink>,
+    /// The store, and the sink's id there, from which all sources reserve the requests of its `rate`.
+    rate_store: (Arc<dyn SinkControls>, i64),
     pub(super) metrics: SinkMetrics,
     pub(super) settings: Settings,
 }
 
 impl InstrumentedSink {
-    pub fn new(config: &SinkConfig, sink: Arc<dyn Sink>, metrics: SinkMetrics) -> Self {
-        let SinkConfig { retries, on_outage, .. } = *config;
-        let settings =
-            Settings { capacity: sink.capacity(), retries, on_outage, read_limit: READ_LIMIT, has_journal: false };
-        Self { name: config.name.clone(), sink, metrics, settings }
+    pub fn new(
+        config: &SinkConfig,
+        sink: Arc<dyn Sink>,
+        rate_store: (Arc<dyn SinkControls>, i64),
+        metrics: SinkMetrics,
+    ) -> Self {
+        let SinkConfig { retries, on_outage, request_interval, .. } = *config;
+        let settings = Settings {
+            capacity: sink.capacity(),
+            retries,
+            on_outage,
+            request_interval,
+            read_limit: READ_LIMIT,
+            has_journal: false,
+        };
+        Self { name: config.name.clone(), sink, rate_store, metrics, settings }
+    }
+
+    /// Returns in how many milliseconds the reserved span begins.
+    pub(super) async fn reserve(&self, Reservation { span, horizon }: Reservation) -> Result<Millis> {
+        let (controls, sink) = &self.rate_store;
+        controls.reserve(*sink, span, horizon).await
     }
 
     pub(super) async fn send(&self, events: Vec<Arc<Event>>) -> Outcome {

@@ -16,13 +16,14 @@ use crate::error::Result;
 use crate::event::Shards;
 use crate::sink::Outcome;
 use crate::source::{Feed, NewEvents, Parked, Remainder};
-use crate::store::Millis;
+use crate::store::{Millis, SinkCheck};
 
 enum Report {
     Sent(RequestId, Outcome),
     Read(NewEvents, Remainder),
     Loaded(Parked),
     Recorded,
+    Reserved(Millis),
 }
 
 struct Dispatcher {
@@ -68,7 +69,7 @@ impl Dispatcher {
         let clock = Clock::start();
         let feed = self.feed.clone();
         let mut news = feed.events_available();
-        let mut parked_sinks = feed.parked_sinks();
+        let mut checks = feed.checks();
         let mut leader_until = feed.leader_until();
         let mut is_stopping = false;
         self.scheduler.set_shards(clock.now(), Shards::MAX);
@@ -93,11 +94,12 @@ impl Dispatcher {
                 Ok(()) = news.changed(), if self.timer.awaits_commit() => self.timer.on_commit(),
                 Ok(()) = leader_until.changed(), if !is_leader => {}
                 () = clock.sleep_until(wake_at) => {}
-                Ok(()) = parked_sinks.changed() => {
-                    if let Some(check) = &*parked_sinks.borrow_and_update() {
+                Ok(()) = checks.changed() => {
+                    if let Some(checks) = &*checks.borrow_and_update() {
+                        let check = checks.sinks.get(&feed.sink_id()).copied().unwrap_or_default();
                         // Only a load notices that a barrier is gone, so events that are never due call for one too.
-                        let due = check.earliest_due.contains_key(&feed.sink_id()).then_some(0);
-                        self.scheduler.on_parked_check(clock.now(), clock.time_of(check.checked_at), due);
+                        let check = SinkCheck { earliest_due: check.earliest_due.map(|_| 0), ..check };
+                        self.scheduler.on_check(clock.now(), clock.time_of(checks.checked_at), check);
                     }
                 }
                 () = stop.cancelled(), if !is_stopping => {
@@ -125,6 +127,11 @@ impl Dispatcher {
                 Command::Send(request_id, events) => {
                     self.spawn(async move |_, sink| Report::Sent(request_id, sink.send(events).await));
                 }
+                Command::Reserve(reservation) => self.spawn(async move |_, sink| {
+                    Report::Reserved(
+                        sink.metrics.task.retry_forever("reserve requests", || sink.reserve(reservation)).await,
+                    )
+                }),
                 Command::Load(query) => self.spawn(async move |feed, sink| {
                     Report::Loaded(sink.metrics.task.retry_forever("load parked events", || feed.load(&query)).await)
                 }),
@@ -170,6 +177,7 @@ impl Dispatcher {
                 self.scheduler.on_read(now, new_events);
             }
             Report::Loaded(parked) => self.scheduler.on_loaded(now, parked),
+            Report::Reserved(wait) => self.scheduler.on_reserved(now, wait),
             Report::Recorded => {
                 self.is_recording = false;
                 self.scheduler.on_recorded(now);

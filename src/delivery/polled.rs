@@ -155,6 +155,10 @@ async fn run_query(query: Query<Arc<Destination>>, source: &PolledSource) -> Opt
                 retry_forever([&destination], "load parked events", || source.load(&destination.source, &query));
             Some(Report::Loaded(index, parked.await?))
         }
+        Query::Reserve(index, lease, destination, reservation) => {
+            let wait = retry_forever([&destination], "reserve requests", || destination.sink.reserve(reservation));
+            Some(Report::Reserved(index, lease, wait.await))
+        }
         Query::Read(reader, read) => {
             let sinks = Vec::from_iter(read.sinks.iter().map(|it| &it.sink));
             let routed = retry_forever(sinks, "read events", || source.read(&read)).await?;
@@ -167,7 +171,7 @@ async fn run_query(query: Query<Arc<Destination>>, source: &PolledSource) -> Opt
             retry_forever(&sinks, "record deliveries", || source.record(&record)).await.map(|()| Report::Recorded)
         }
         Query::CheckParked(sinks) => {
-            Some(Report::ParkedChecked(retry_forever(&sinks, "load parked events", || source.earliest_due()).await))
+            Some(Report::ParkedChecked(retry_forever(&sinks, "load parked events", || source.check_sinks()).await))
         }
         Query::CheckLeases(sinks) => {
             let ids = Vec::from_iter(sinks.iter().map(|it| it.source.scope().id));

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use axum::Router;
-use axum::http::{StatusCode, header};
+use axum::http::{StatusCode, Uri, header};
 use axum::response::IntoResponse;
 use axum::routing::get;
 use prometheus_client::encoding::prometheus_text;
@@ -37,14 +37,23 @@ pub fn routes(running: Arc<ServerState>) -> Router {
     let cache = Arc::new(StatusCache::default());
     Router::new()
         .route("/healthz", get("ok\n"))
-        .route("/readyz", get(move || ready(running)))
+        .route("/readyz", get(move |uri: Uri| ready(running, uri)))
         .route("/metrics", get(move || scrape(for_metrics, cache)))
 }
 
-async fn ready(running: Arc<ServerState>) -> impl IntoResponse {
+/// With `?for=api`, captures and sinks do not count, so that their trouble does not take the API out of a load balancer.
+async fn ready(running: Arc<ServerState>, uri: Uri) -> impl IntoResponse {
+    let query = url::form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes());
+    let is_for_api = match query.filter(|(name, _)| name == "for").last() {
+        Some((_, part)) if part != "api" => return (StatusCode::BAD_REQUEST, "`for` can only be `api`\n".into()),
+        part => part.is_some(),
+    };
     if let Err(error) = running.deployment().ping(Deadline::after(PING_TIMEOUT)).await {
         tracing::warn!(cause = error.to_string(), "the database does not answer");
         return (StatusCode::SERVICE_UNAVAILABLE, "the database does not answer\n".into());
+    }
+    if is_for_api {
+        return (StatusCode::OK, "ready\n".into());
     }
     if let Some(stall) = running.stalls().first() {
         return (StatusCode::SERVICE_UNAVAILABLE, without_controls(&format!("{} is stalled", stall.task)) + "\n");

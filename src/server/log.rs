@@ -16,6 +16,7 @@ use crate::deployment::{Deployment, Files};
 use crate::runtime::instance::Instance;
 use crate::source::EventTable;
 use crate::source::log::{Candidate, Health, LogCapture, Session};
+use crate::store::{Millis, SinkCheck};
 
 const SKIP_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -72,7 +73,12 @@ fn keeps_session(old: &Deployment, new: &Deployment) -> bool {
         && (Arc::ptr_eq(&old.files, &new.files) || changes_only_sinks)
 }
 
-/// Keeps a dispatcher running for each sink of the latest deployment, until `leave`.
+/// Returns when each paused sink was paused.
+fn pauses(checks: &HashMap<i64, SinkCheck>) -> HashMap<i64, Millis> {
+    checks.iter().filter_map(|(id, check)| Some((*id, check.paused_at?))).collect()
+}
+
+/// Keeps a dispatcher running for each sink of the latest deployment that is not paused, until `leave`.
 async fn deliver(
     running: &ServerState,
     mut deployments: watch::Receiver<Arc<Deployment>>,
@@ -84,28 +90,34 @@ async fn deliver(
     // For each sink id: the files with which its dispatcher was started, and the token that stops it.
     let mut registry = HashMap::<i64, (Arc<Files>, CancellationToken)>::new();
     let mut dispatchers = JoinSet::new();
+    let mut checks = session.checks.subscribe();
+    // The pauses that this leader has confirmed, by sink id.
+    let mut confirmed = HashMap::new();
     while !leave.is_cancelled() {
         let deployment = deployments.borrow_and_update().clone();
         let config = &deployment.config;
         let sinks = Vec::from_iter(config.sinks.iter().map(|sink| (sink, table.scope(config, sink))));
         let by_id: HashMap<_, _> = sinks.iter().map(|(sink, scope)| (scope.id, *sink)).collect();
+        let (new, scopes): (Vec<_>, Vec<_>) =
+            sinks.into_iter().filter(|(_, scope)| !registry.contains_key(&scope.id)).unzip();
+        // A reload may have added sinks since this instance entered the election.
+        let check = task.retry_forever("register the sinks", || async {
+            if !scopes.is_empty() {
+                table.stores.registry.register(&scopes).await?;
+            }
+            table.stores.parked.check_sinks().await
+        });
+        let Some(paused) = leave.run_until_cancelled(check).await.as_ref().map(pauses) else { break };
         for (id, (files, stop)) in &registry {
             let is_unchanged = |sink| Arc::ptr_eq(files, &deployment.files) || deployment.shares_sink_with(files, sink);
-            if !by_id.get(id).copied().is_some_and(is_unchanged) {
+            if paused.contains_key(id) || !by_id.get(id).copied().is_some_and(is_unchanged) {
                 stop.cancel();
             }
         }
-        let (new, scopes): (Vec<_>, Vec<_>) =
-            sinks.into_iter().filter(|(_, scope)| !registry.contains_key(&scope.id)).unzip();
-        if !scopes.is_empty() {
-            // A reload may have added sinks since this instance entered the election.
-            let register = task.retry_forever("register the sinks", || table.stores.registry.register(&scopes));
-            leave.run_until_cancelled(register).await;
-        }
-        for (sink, scope) in new.into_iter().zip(scopes) {
+        for (sink, scope) in new.into_iter().zip(scopes).filter(|(_, scope)| !paused.contains_key(&scope.id)) {
             let stop = leave.child_token();
             registry.insert(scope.id, (deployment.files.clone(), stop.clone()));
-            let instrumented = running.instrumented(&deployment, &table.name, sink);
+            let instrumented = running.instrumented(&deployment, table, sink);
             let digest = sink.digest;
             let id = scope.id;
             let session = session.clone();
@@ -116,7 +128,19 @@ async fn deliver(
             let dispatcher = delivery::log::run(open_feed, instrumented, config.dispatch.poll, stop);
             dispatchers.spawn(dispatcher.map_ok(move |()| id));
         }
+        for (&id, &paused_at) in paused.iter().filter(|(id, _)| !registry.contains_key(id)) {
+            if confirmed.insert(id, paused_at) != Some(paused_at) {
+                session.close_feed(id);
+                leave.run_until_cancelled(session.confirm_pause(id, paused_at)).await;
+            }
+        }
+        let pauses_changed = async {
+            while checks.changed().await.is_ok()
+                && checks.borrow().as_ref().is_none_or(|it| pauses(&it.sinks) == paused)
+            {}
+        };
         tokio::select! {
+            () = pauses_changed => {}
             Ok(()) = deployments.changed() => {}
             Some(ended) = dispatchers.join_next() => {
                 let id = ended??;

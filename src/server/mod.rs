@@ -22,16 +22,18 @@ use anyhow::Context;
 use axum::Router;
 use axum::http::{HeaderMap, HeaderValue, Method, header};
 use futures_util::FutureExt;
+use futures_util::future::{OptionFuture, join_all};
 use tokio::net::TcpListener;
 use tokio::sync::{Mutex, watch};
 use tower_http::cors::{AllowOrigin, CorsLayer};
 
 use crate::api::auth::Authenticator;
-use crate::config::SinkConfig;
+use crate::config::{ServerConfig, SinkConfig};
 use crate::delivery::InstrumentedSink;
 use crate::deployment::Deployment;
 use crate::runtime::instance::Instance;
 use crate::runtime::metrics::Metrics;
+use crate::source::EventTable;
 use crate::source::log::Health;
 use graphql::Endpoint;
 
@@ -39,10 +41,13 @@ pub use signals::Signals;
 
 /// Added to the longest request or sink timeout, to give the time limit for a graceful shutdown.
 const STOP_GRACE: Duration = Duration::from_secs(5);
+/// The limit at `metrics-listen`, where only scrapers and probes connect.
+const MAX_PROBE_CONNECTIONS: usize = 64;
 
 pub struct Server {
     deployment: Arc<Deployment>,
     listener: TcpListener,
+    metrics_listener: Option<TcpListener>,
 }
 
 /// What the parts of a running server share.
@@ -88,8 +93,14 @@ impl Generation {
 }
 
 impl ServerState {
-    fn instrumented(&self, deployment: &Deployment, capture: &str, sink: &SinkConfig) -> InstrumentedSink {
-        InstrumentedSink::new(sink, deployment.sinks[&sink.name].clone(), self.metrics.sink(capture, &sink.name))
+    fn instrumented(&self, deployment: &Deployment, table: &EventTable, sink: &SinkConfig) -> InstrumentedSink {
+        let rate_store = deployment.sources.rate_store(table, sink);
+        InstrumentedSink::new(
+            sink,
+            deployment.sinks[&sink.name].clone(),
+            rate_store,
+            self.metrics.sink(&table.name, &sink.name),
+        )
     }
 
     fn deployment(&self) -> Arc<Deployment> {
@@ -99,9 +110,12 @@ impl ServerState {
 
 impl Server {
     pub async fn bind(deployment: Deployment) -> anyhow::Result<Self> {
-        let address = deployment.config.server.listen;
-        let listener = TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
-        Ok(Self { deployment: Arc::new(deployment), listener })
+        let bind =
+            async |address| TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"));
+        let settings = &deployment.config.server;
+        let listener = bind(settings.listen).await?;
+        let metrics_listener = OptionFuture::from(settings.metrics_listen.map(bind)).await.transpose()?;
+        Ok(Self { deployment: Arc::new(deployment), listener, metrics_listener })
     }
 
     pub fn address(&self) -> std::io::Result<SocketAddr> {
@@ -110,7 +124,7 @@ impl Server {
 
     /// Serves until a stop signal arrives, then lets requests and deliveries in flight finish.
     pub async fn run(self, signals: &Signals) -> anyhow::Result<()> {
-        let Self { deployment, listener } = self;
+        let Self { deployment, listener, metrics_listener } = self;
         let stop = &signals.stop;
         let settings = deployment.config.server.clone();
         let commits = watch::Sender::new(());
@@ -122,7 +136,8 @@ impl Server {
             log_health: watch::Sender::default(),
             metrics: Metrics::new(),
         });
-        let mut router = health::routes(running.clone());
+        let probes = health::routes(running.clone());
+        let mut router = if metrics_listener.is_some() { Router::new() } else { probes.clone() };
         if settings.graphql {
             router = router.merge(graphql::routes(running.clone())).merge(editor::routes());
         }
@@ -133,7 +148,14 @@ impl Server {
         }
 
         tracing::info!("listening on http://{}", listener.local_addr()?);
-        let http = http::serve(listener, router, &settings, stop).map(Ok);
+        let probe_settings = ServerConfig { max_connections: MAX_PROBE_CONNECTIONS, ..settings.clone() };
+        let mut listeners = vec![(listener, router, &settings)];
+        if let Some(listener) = metrics_listener {
+            tracing::info!("serving the metrics and the probes at http://{}", listener.local_addr()?);
+            listeners.push((listener, probes, &probe_settings));
+        }
+        let serve = |(listener, router, settings)| http::serve(listener, router, settings, stop);
+        let http = join_all(listeners.into_iter().map(serve)).map(Ok);
         let instance = Arc::new(Instance::start()?);
         let background = async {
             tokio::join!(

@@ -126,7 +126,7 @@ async fn register(
         let new = || {
             let source =
                 PolledSink::new(table, scope, settings.subscriptions[&sink.name].clone(), renamed_fields.clone());
-            Arc::new(Destination { sink: running.instrumented(deployment, &table.name, sink), source })
+            Arc::new(Destination { sink: running.instrumented(deployment, table, sink), source })
         };
         registry.insert(id, unchanged(sink, id).unwrap_or_else(new));
     }

@@ -49,6 +49,7 @@ impl Sources {
     }
 
     async fn store_announcements(&self) -> Result<()> {
+        self.extend_pauses().await?;
         let settings = &self.settings;
         for table in &self.polled {
             let registry = &table.stores.registry;

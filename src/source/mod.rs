@@ -1,6 +1,7 @@
 //! The sources of events: the outbox and polled relays (`outbox`), and the database's transaction log (`log`).
 
 mod announcements;
+mod controls;
 mod event_schema;
 pub mod log;
 pub mod outbox;
@@ -19,7 +20,7 @@ use tokio::time::Instant;
 
 use crate::error::Result;
 use crate::event::{Event, OrderKey};
-use crate::store::{BatchLimit, Delivery, DueQuery, Millis, SinkOutcomes, StallStore, Tries};
+use crate::store::{BatchLimit, Delivery, DueQuery, Millis, SinkCheck, SinkOutcomes, StallStore, Tries};
 use log::LogCapture;
 
 pub use outbox::{PolledSink, PolledSource, Read, ReadPosition, ReadingSink, Routed, RoutedEvent};
@@ -71,8 +72,8 @@ pub trait Feed: Send + Sync {
     async fn spill_requested(&self);
     /// Changes whenever there may be new events.
     fn events_available(&self) -> watch::Receiver<()>;
-    /// The latest result of the periodic query for the sinks that have parked events.
-    fn parked_sinks(&self) -> watch::Receiver<Option<Arc<ParkedSinks>>>;
+    /// The latest result of the periodic check of all sinks.
+    fn checks(&self) -> watch::Receiver<Option<Arc<SinkChecks>>>;
     /// The time until which this instance is sure to be the leader, and so may send.
     fn leader_until(&self) -> watch::Receiver<Instant>;
 }
@@ -86,10 +87,10 @@ pub enum Remainder {
     Blocked,
 }
 
-pub struct ParkedSinks {
+pub struct SinkChecks {
     /// When the query began.
     pub checked_at: Instant,
-    pub earliest_due: HashMap<i64, Millis>,
+    pub sinks: HashMap<i64, SinkCheck>,
 }
 
 /// New events for one sink.

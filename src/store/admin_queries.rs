@@ -1,12 +1,10 @@
 //! The queries behind an operator's status, search, replay and discard commands.
 
-use std::collections::HashSet;
-
 use async_trait::async_trait;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{BatchLimit, Delivery, DeliveryState, OutboxRow, UnreadIds};
+use super::{BatchLimit, Delivery, DeliveryState, Disposition, EventDispositions, Millis, OutboxRow, Pause, UnreadIds};
 use crate::error::Result;
 use crate::event::{Event, OrderKey};
 
@@ -86,18 +84,30 @@ pub struct EventProgress {
     pub is_compensated: bool,
     /// Each delivery with its sink's id.
     pub deliveries: Vec<(i64, Delivery)>,
+    pub dispositions: EventDispositions,
 }
 
+/// The state of an event at one sink. Of an event's states at several sinks, the greatest stands for all.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[serde(rename_all = "kebab-case")]
 pub enum DeliveryStatus {
-    /// Accepted, filtered out or discarded.
+    /// The other sinks had finished the event before this one was added.
+    BeforeSink,
+    Filtered,
     Delivered,
+    Discarded,
     Suppressed,
     Pending,
     Held,
     Retrying,
     Dead,
+}
+
+impl DeliveryStatus {
+    /// Returns whether the sink is done with the event, which only a replay can change.
+    pub fn is_finished(self) -> bool {
+        matches!(self, Self::BeforeSink | Self::Filtered | Self::Delivered | Self::Discarded)
+    }
 }
 
 impl std::fmt::Display for DeliveryStatus {
@@ -117,15 +127,24 @@ impl EventProgress {
 
     pub fn status(&self, sink: i64) -> DeliveryStatus {
         let is_dead = |delivery: &Delivery| delivery.state == DeliveryState::Dead;
+        let disposition = self.dispositions.latest(sink).map(|record| record.disposition);
+        let finished = match disposition {
+            Some(Disposition::Filtered) => DeliveryStatus::Filtered,
+            Some(Disposition::Discarded) => DeliveryStatus::Discarded,
+            None if self.dispositions.predates(sink) => DeliveryStatus::BeforeSink,
+            Some(Disposition::Delivered) | None => DeliveryStatus::Delivered,
+        };
         match self.delivery(sink) {
             Some(delivery) if is_dead(delivery) => DeliveryStatus::Dead,
             _ if self.is_suppressed => DeliveryStatus::Suppressed,
             _ if self.is_held => DeliveryStatus::Held,
-            Some(delivery) if delivery.state == DeliveryState::Accepted => DeliveryStatus::Delivered,
+            Some(delivery) if delivery.state == DeliveryState::Accepted => finished,
             Some(delivery) if delivery.tries.failures > 0 => DeliveryStatus::Retrying,
             // Another program marked the event as dead, without saying for which sink.
             None if self.is_dead && !self.deliveries.iter().any(|(_, it)| is_dead(it)) => DeliveryStatus::Dead,
-            None if self.is_finished() && !self.lagging_sinks.contains(&sink) => DeliveryStatus::Delivered,
+            // A journal cursor passes a discarded event only when the sink next reads.
+            None if disposition == Some(Disposition::Discarded) => finished,
+            None if self.is_finished() && !self.lagging_sinks.contains(&sink) => finished,
             _ => DeliveryStatus::Pending,
         }
     }
@@ -134,34 +153,43 @@ impl EventProgress {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum AdminAction {
     ReplayDead,
-    ReplayDeadOrDelivered,
-    Discard,
+    ReplayDeadOrFinished,
+    DiscardDead,
+    /// The sinks must have stopped for a pause, or they could still send what they have in memory.
+    DiscardPending,
 }
 
 impl AdminAction {
+    pub fn is_discard(self) -> bool {
+        matches!(self, Self::DiscardDead | Self::DiscardPending)
+    }
+
     pub fn applies(self, progress: &EventProgress, sink: i64) -> bool {
         let may_send = !(progress.is_held || progress.is_suppressed || progress.is_compensated);
-        match (self, progress.status(sink)) {
-            (Self::Discard, DeliveryStatus::Dead) => true,
-            (_, DeliveryStatus::Dead) | (Self::ReplayDeadOrDelivered, DeliveryStatus::Delivered) => may_send,
-            _ => false,
+        let status = progress.status(sink);
+        match self {
+            Self::DiscardDead => status == DeliveryStatus::Dead,
+            Self::DiscardPending => matches!(status, DeliveryStatus::Pending | DeliveryStatus::Retrying),
+            _ if status == DeliveryStatus::Dead => may_send,
+            // A replay ahead of the sink's cursor could overtake earlier events of its key.
+            Self::ReplayDeadOrFinished => may_send && status.is_finished() && !progress.lagging_sinks.contains(&sink),
+            Self::ReplayDead => false,
         }
     }
 }
 
-/// What a replay does with the dead letters that later events have superseded.
-pub enum SupersededPolicy {
-    Send,
-    /// Skips these pairs of an event and a sink.
-    Skip(HashSet<(i64, i64)>),
+/// A replay or a discard of some events.
+pub struct AdminRequest<'a> {
+    pub action: AdminAction,
+    /// In id order, each with the sinks at which to act.
+    pub targets: &'a [(Event, Vec<i64>)],
+    /// A replayed dead letter is sent even if later events have superseded it.
+    pub sends_superseded: bool,
+    /// The operator, whom a discard records.
+    pub user: &'a str,
 }
 
-impl SupersededPolicy {
-    pub fn skips(&self, event: i64, sink: i64) -> bool {
-        matches!(self, Self::Skip(skipped) if skipped.contains(&(event, sink)))
-    }
-}
-
+#[derive(Clone)]
 pub struct RegisteredSink {
     pub id: i64,
     pub deployment: String,
@@ -170,6 +198,17 @@ pub struct RegisteredSink {
     pub dead_blocks: bool,
     /// The sink's position in the bitmaps of summary rows. `None` until an instance of this version has registered it.
     pub slot: Option<usize>,
+    /// `None` for a sink from format 1.
+    pub added_at: Option<Millis>,
+    /// See `dispositions`. It is set along with `slot`.
+    pub first_id: Option<i64>,
+    pub pause: Option<Pause>,
+}
+
+impl RegisteredSink {
+    pub fn is_before_first(&self, event: i64) -> bool {
+        self.first_id.is_none_or(|first| event < first)
+    }
 }
 
 #[derive(Default)]
@@ -212,6 +251,8 @@ pub trait AdminQueries: Send + Sync {
     async fn sinks(&self) -> Result<Vec<RegisteredSink>>;
     async fn live_leases(&self) -> Result<Vec<LiveLease>>;
     async fn backlog(&self, sink: i64, tenant: Option<&str>) -> Result<Backlog>;
+    /// Returns how many events wait behind a dead letter of their key, at a sink whose dead letters block.
+    async fn blocked_by_dead(&self, sink: i64, tenant: Option<&str>) -> Result<u64>;
     async fn held_totals(&self, tenant: Option<&str>) -> Result<HeldTotals>;
     /// Groups the dead letters up to the id `through`, and returns the largest groups first.
     async fn dead_groups(&self, tenant: Option<&str>, through: i64, limit: usize) -> Result<Vec<DeadGroup>>;
@@ -227,7 +268,7 @@ pub trait AdminQueries: Send + Sync {
         cursor: IdCursor,
         limit: BatchLimit,
     ) -> Result<Vec<(OutboxRow, EventProgress)>>;
-    /// Returns the progress of those of the events that exist, sorted by id.
+    /// Returns the progress of those of the events that exist, sorted by id, and without dispositions.
     async fn progress(&self, ids: &[i64]) -> Result<Vec<(i64, EventProgress)>>;
     /// Returns the ids of events in any state, ascending and from one consistent read.
     async fn ids(&self, unread: &UnreadIds, limit: usize) -> Result<Vec<i64>>;
@@ -235,11 +276,5 @@ pub trait AdminQueries: Send + Sync {
     /// Discards the dead letters whose event rows have been deleted, or only those with this error. Returns how many.
     async fn discard_orphans(&self, sinks: &[i64], error: Option<&str>) -> Result<usize>;
     /// Returns the number of events to which the action applied at any of the sinks.
-    async fn apply(
-        &self,
-        action: AdminAction,
-        sinks: &[i64],
-        events: &[Event],
-        superseded: &SupersededPolicy,
-    ) -> Result<usize>;
+    async fn apply(&self, request: &AdminRequest<'_>) -> Result<usize>;
 }

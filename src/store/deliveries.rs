@@ -60,11 +60,13 @@ pub struct Delivery {
     /// When the event may be sent. Set only on the first waiting event of a key.
     pub due: Option<Millis>,
     pub error: Option<String>,
+    /// The sink has just accepted the event. Otherwise `DeliveryState::Accepted` stands for one that it must not get.
+    pub was_sent: bool,
 }
 
 impl Delivery {
     pub fn new(event: i64, key: OrderKey, state: DeliveryState) -> Self {
-        Self { event, key, state, tries: Tries::default(), due: None, error: None }
+        Self { event, key, state, tries: Tries::default(), due: None, error: None, was_sent: false }
     }
 }
 
@@ -81,6 +83,8 @@ pub struct Tries {
     pub attempts: u32,
     /// All failures, which set the backoff.
     pub failures: u32,
+    /// The sum of the delays after the attempts, which counts towards `retry-for`. An outage or a pause adds nothing.
+    pub backoff: Millis,
 }
 
 /// The outcomes of some events at one sink. No event appears twice.
@@ -112,6 +116,18 @@ pub struct SinkRecord {
 pub struct Finished {
     pub sinks: Vec<i64>,
     pub events: Vec<i64>,
+    /// Those of `events` that any of `sinks` has filtered out, each with the sinks that have accepted it.
+    pub filtered: Vec<(i64, Vec<i64>)>,
+}
+
+/// What the periodic check finds out about a sink that other processes may have changed.
+#[derive(Clone, Copy, Default)]
+pub struct SinkCheck {
+    /// When the first parked key is due, if there is one. That is `HELD` if none ever is.
+    pub earliest_due: Option<Millis>,
+    /// When an operator last ended the sink's backoff.
+    pub retried_at: Option<Millis>,
+    pub paused_at: Option<Millis>,
 }
 
 /// One of the sinks that share an event table.
@@ -197,7 +213,9 @@ pub trait PendingEvents: Send + Sync {
     /// Stores all but the supersessions in one transaction, which is safe to repeat. Returns `false` and stores nothing
     /// if a lease has been taken away, or if the epoch in which the events were read is over.
     async fn record(&self, epoch: Option<i64>, acknowledgements: &Acknowledgements) -> Result<bool>;
-    /// Deletes the summary rows of pending events that another program has deleted. It scans all delivery rows.
+    /// Numbers a relay's new rows, which gives them their ids. Each read does that by itself.
+    async fn number_new_rows(&self) -> Result<()>;
+    /// Deletes the summary rows and the dispositions of events that have been deleted. It scans all delivery rows.
     async fn forget_deleted_events(&self) -> Result<()>;
 }
 
@@ -206,8 +224,8 @@ pub trait PendingEvents: Send + Sync {
 pub trait ParkedEvents: Send + Sync {
     /// Returns the sink id and key of those pairs for which a new event has to wait behind a parked one.
     async fn parked_keys(&self, keys: &[(&SinkScope, OrderKey)]) -> Result<Vec<(i64, OrderKey)>>;
-    /// Returns, for each sink that has a parked key, when the first is due. That is `HELD` if none ever is.
-    async fn earliest_due(&self) -> Result<HashMap<i64, Millis>>;
+    /// Checks all registered sinks in one statement.
+    async fn check_sinks(&self) -> Result<HashMap<i64, SinkCheck>>;
     /// Returns the sink's parked events that may be sent now.
     async fn due(&self, sink: &SinkScope, query: &DueQuery) -> Result<DueEvents>;
     /// Returns the first `each` waiting events of each key, sorted by id, without the untried replays.

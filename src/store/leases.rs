@@ -29,6 +29,7 @@ pub struct ShardAssignment {
 pub struct Subscribers {
     pub leases: Vec<(ShardAssignment, Option<EventSelector>)>,
     pub announced: Option<Announcement>,
+    pub is_paused: bool,
 }
 
 /// What was published about a sink by the instances that last started, or reloaded, with changed files.
@@ -64,7 +65,7 @@ pub struct LeaseRequest {
     /// If `keep` is also empty, the lease ends.
     pub is_leaving: bool,
     pub keep: Shards,
-    /// Shards to add, which are granted only if no other lease owns them.
+    /// Shards to add, which are granted only if no other lease owns them and the sink is not paused.
     pub take: Shards,
     /// Whether to delete the sink's expired leases first.
     pub evicts: bool,

@@ -8,7 +8,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
-use super::{Delivery, SetWrites, SinkScope};
+use super::{Delivery, DispositionWrite, IdRanges, SetWrites, SinkScope};
 use crate::error::Result;
 use crate::event::{Event, EventOp, Lsn, OrderKey, Position};
 use crate::runtime::instance::LeaseOwner;
@@ -45,8 +45,9 @@ pub struct JournalCursor {
 }
 
 impl JournalCursors {
-    pub fn first_needed_by(&self, sink: i64) -> i64 {
-        self.sinks.get(&sink).map_or(self.end, |cursor| cursor.next)
+    /// Returns whether the sink has yet to handle the event.
+    pub fn needs(&self, sink: i64, id: i64) -> bool {
+        id >= self.end || self.sinks.get(&sink).is_some_and(|cursor| cursor.needs(id))
     }
 
     pub fn first_needed(&self) -> i64 {
@@ -58,6 +59,19 @@ impl JournalCursor {
     pub fn at(next: i64) -> Self {
         Self { next, finished: Vec::new() }
     }
+
+    pub fn needs(&self, id: i64) -> bool {
+        let at = self.finished.partition_point(|range| range.end <= id);
+        id >= self.next && self.finished.get(at).is_none_or(|range| id < range.start)
+    }
+}
+
+/// The events that a sink has yet to get, and that are only in the leader's memory.
+#[derive(Default, Serialize, Deserialize)]
+pub struct BufferedEvents {
+    pub events: u64,
+    /// The time of the first of them. With no events, it is set while the reader itself is late.
+    pub oldest: Option<Arc<str>>,
 }
 
 /// One row of a table in its cascade index.
@@ -90,6 +104,10 @@ pub struct CheckpointWrite<'a> {
     /// Events for the journal, with consecutive ids. They are written only if `sinks` is set.
     pub spilled: &'a [Arc<Event>],
     pub cursors: &'a JournalCursors,
+    /// By sink id.
+    pub buffered: &'a BTreeMap<i64, BufferedEvents>,
+    /// For the stored events that sinks have filtered out. They are written only if `sinks` is set.
+    pub dispositions: &'a [DispositionWrite],
     /// Sorted by key, without duplicates. They are written only if `sinks` is set.
     pub index_writes: &'a [Arc<IndexWrite>],
     /// Oldest first. They are written only if `sinks` is set.
@@ -150,7 +168,13 @@ pub trait Journal: Send + Sync {
     async fn read_journal(&self, id: i64) -> Result<Vec<Event>>;
     /// Returns the events of the first kept block that ends at the id or later, without their keys.
     async fn read_kept(&self, from: i64) -> Result<Vec<Event>>;
+    /// Returns an id from which on no event has been discarded, if any has been from `from` on.
+    async fn discarded_end(&self, from: i64) -> Result<Option<i64>>;
+    /// Returns those of the ids whose events an operator has discarded for the sink.
+    async fn discarded(&self, sink: i64, ids: Range<i64>) -> Result<IdRanges>;
 
+    /// Deletes the dispositions of events that are no longer stored.
+    async fn prune_dispositions(&self) -> Result<()>;
     /// Deletes some of the blocks that end among `ids` and are not kept, except those of parked events. Returns the id
     /// to continue from, if more may be left.
     async fn prune_journal(&self, ids: Range<i64>) -> Result<Option<i64>>;

@@ -2,7 +2,9 @@
 
 mod admin_queries;
 mod bitmaps;
+mod controls;
 mod deliveries;
+mod dispositions;
 mod epochs;
 mod leases;
 mod log;
@@ -27,7 +29,9 @@ use sql::{LocalStates, SqlStore};
 
 pub use admin_queries::*;
 pub use bitmaps::*;
+pub use controls::*;
 pub use deliveries::*;
+pub use dispositions::*;
 pub use epochs::*;
 pub use leases::*;
 pub use log::*;
@@ -43,6 +47,7 @@ pub struct EventStores {
     pub supersessions: Arc<dyn Supersessions>,
     pub registry: Arc<dyn SinkRegistry>,
     pub leases: Arc<dyn Leases>,
+    pub controls: Arc<dyn SinkControls>,
     pub admin: Arc<dyn AdminQueries>,
 }
 

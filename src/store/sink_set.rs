@@ -22,7 +22,11 @@ impl SinkSet {
 
     /// Returns the sinks in ascending order.
     pub fn iter(&self) -> impl Iterator<Item = usize> {
-        (0..self.0.len() * BITS).filter(|&sink| self.contains(sink))
+        self.0.iter().enumerate().flat_map(|(at, &word)| {
+            let without_lowest = |word: &u64| Some(word & word.wrapping_sub(1));
+            let remainders = std::iter::successors(Some(word), without_lowest).take_while(|word| *word != 0);
+            remainders.map(move |word| at * BITS + word.trailing_zeros() as usize)
+        })
     }
 
     pub fn is_superset(&self, other: &Self) -> bool {

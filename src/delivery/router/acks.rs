@@ -27,8 +27,16 @@ struct Tracked {
     in_memory: SinkSet,
     /// The sinks that have finished it, and are in no record yet. The next two fields apply while there are any.
     unstored: SinkSet,
-    has_acceptance: bool,
+    /// Those of them that have accepted it. The others have filtered it out.
+    accepted: SinkSet,
     due: Millis,
+}
+
+/// Like `store::Finished`, with the router's indexes for sinks.
+pub struct FinishedGroup {
+    pub sinks: SinkSet,
+    pub events: Vec<i64>,
+    pub filtered: Vec<(i64, SinkSet)>,
 }
 
 #[derive(Default)]
@@ -42,14 +50,14 @@ pub struct Acks {
     /// No later than the earliest `Tracked::due`.
     due: Option<Millis>,
     /// The events in the record that is being stored, with the sinks that have finished them or with one that parks them.
-    storing: Vec<(SinkSet, Vec<i64>)>,
+    storing: Vec<FinishedGroup>,
     parking: Vec<(i64, usize)>,
 }
 
 impl Tracked {
     fn new(id: i64, key: OrderKey) -> Self {
-        let [sinks, in_memory, unstored] = Default::default();
-        Self { id, key, sinks, in_memory, unstored, has_acceptance: false, due: Millis::MAX }
+        let [sinks, in_memory, unstored, accepted] = Default::default();
+        Self { id, key, sinks, in_memory, unstored, accepted, due: Millis::MAX }
     }
 
     fn is_due(&self, time: Millis) -> bool {
@@ -60,7 +68,7 @@ impl Tracked {
 impl Acks {
     /// How many events have acknowledgements that are not stored yet.
     pub fn len(&self) -> usize {
-        self.unstored_count + self.storing.iter().map(|(_, events)| events.len()).sum::<usize>()
+        self.unstored_count + self.storing.iter().map(|group| group.events.len()).sum::<usize>()
     }
 
     pub fn has_unstored(&self) -> bool {
@@ -142,7 +150,7 @@ impl Acks {
         let Some(at) = self.find(id) else { return debug_assert!(false, "event {id} was never routed") };
         let event = &mut self.events[at];
         event.in_memory.remove(sink);
-        event.has_acceptance = true;
+        event.accepted.insert(sink);
         let due = if event.in_memory.is_empty() { now } else { now + MAX_ACCEPTANCE_DELAY };
         self.store_by(at, due).insert(sink);
     }
@@ -167,13 +175,13 @@ impl Acks {
     ///
     /// With any event goes each earlier acceptance of its key, and `parked_keys` are those of the delivery rows in the
     /// same record. Otherwise a crash could have a sink get the earlier event again, and not the later one after it.
-    pub fn take(&mut self, time: Millis, mut parked_keys: HashSet<OrderKey>) -> &[(SinkSet, Vec<i64>)] {
+    pub fn take(&mut self, time: Millis, mut parked_keys: HashSet<OrderKey>) -> &[FinishedGroup] {
         debug_assert!(self.storing.is_empty(), "one record is stored at a time");
-        if self.events.iter().any(|event| event.has_acceptance && event.due > time) {
+        if self.events.iter().any(|event| !event.accepted.is_empty() && event.due > time) {
             for event in self.events.iter_mut().rev() {
                 if event.is_due(time) {
                     parked_keys.insert(event.key);
-                } else if event.has_acceptance && parked_keys.contains(&event.key) {
+                } else if !event.accepted.is_empty() && parked_keys.contains(&event.key) {
                     event.due = time;
                 }
             }
@@ -185,20 +193,22 @@ impl Acks {
                 self.due = Some(self.due.map_or(event.due, |earlier| earlier.min(event.due)));
                 continue;
             }
+            let accepted = std::mem::take(&mut event.accepted);
+            let is_filtered = accepted != event.unstored;
             let group = *groups.entry(std::mem::take(&mut event.unstored)).or_insert_with_key(|sinks| {
-                self.storing.push((sinks.clone(), Vec::new()));
+                self.storing.push(FinishedGroup { sinks: sinks.clone(), events: Vec::new(), filtered: Vec::new() });
                 self.storing.len() - 1
             });
-            self.storing[group].1.push(event.id);
+            self.storing[group].events.push(event.id);
+            self.storing[group].filtered.extend(is_filtered.then_some((event.id, accepted)));
             self.unstored_count -= 1;
-            event.has_acceptance = false;
             event.due = Millis::MAX;
         }
         &self.storing
     }
 
     pub fn on_stored(&mut self) {
-        for (sinks, events) in std::mem::take(&mut self.storing) {
+        for FinishedGroup { sinks, events, .. } in std::mem::take(&mut self.storing) {
             for id in events {
                 let at = self.find(id).expect("an event is tracked until it is stored");
                 self.events[at].sinks.remove_all(&sinks);

@@ -99,7 +99,8 @@ impl Lease {
         let others = || leases.iter().filter(|lease| lease.lease != self.id);
         let staying = || others().filter(|lease| lease.is_live && !lease.is_leaving);
         let rank = staying().filter(|lease| (lease.instance, lease.lease) < (instance, self.id)).count();
-        // An instance that must yield to another subscription (see `source::outbox::rollout`) keeps only its lease.
+        // An instance keeps only its lease if the sink is paused, or it must yield to another subscription (see
+        // `source::outbox::rollout`).
         let must_yield = own.is_some_and(|own| own.is_leaving);
         let target = if must_yield || self.is_leaving { 0 } else { range(rank, staying().count() + 1) };
 

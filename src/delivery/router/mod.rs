@@ -16,11 +16,11 @@ use std::sync::Arc;
 use slab::Slab;
 
 use super::clock::millis;
-use super::scheduler::{self, FailedAttempt, RequestId, Scheduler};
+use super::scheduler::{self, FailedAttempt, RequestId, Reservation, Scheduler};
 use crate::event::{Event, Shards};
 use crate::sink::Outcome;
 use crate::source::{PARKED_CHECK_INTERVAL, Parked, Read, Routed};
-use crate::store::{Acknowledgements, BatchLimit, DueQuery, LeaseRequest, Millis, ShardAssignment};
+use crate::store::{Acknowledgements, BatchLimit, DueQuery, LeaseRequest, Millis, ShardAssignment, SinkCheck};
 use acks::Acks;
 use leases::{Lease, LeaseStep, LeaseTimer};
 use reading::{Reader, ReaderId};
@@ -46,6 +46,8 @@ pub enum Command<S> {
 /// A command that needs the database.
 pub enum Query<S> {
     Load(usize, S, DueQuery),
+    /// The id is that of the member's lease, since its index may be another's by the time of the report.
+    Reserve(usize, i64, S, Reservation),
     Read(ReaderId, Read<S>),
     Record(Vec<S>, Acknowledgements),
     /// Finds out which sinks have parked events.
@@ -58,9 +60,10 @@ pub enum Query<S> {
 pub enum Report {
     Sent(usize, RequestId, Outcome),
     Loaded(usize, Parked),
+    Reserved(usize, i64, Millis),
     Read(ReaderId, Routed),
     Recorded,
-    ParkedChecked(HashMap<i64, Millis>),
+    ParkedChecked(HashMap<i64, SinkCheck>),
     LeasesChecked(HashMap<i64, Vec<ShardAssignment>>),
     LeasesGranted(Vec<Shards>),
 }
@@ -239,6 +242,9 @@ impl<S: Clone> Router<S> {
                 scheduler::Command::Send(request_id, events) => {
                     Command::Send(index, member.sink.clone(), request_id, events)
                 }
+                scheduler::Command::Reserve(reservation) => {
+                    Command::Query(Query::Reserve(index, member.lease.id, member.sink.clone(), reservation))
+                }
                 scheduler::Command::Load(query) => Command::Query(Query::Load(index, member.sink.clone(), query)),
             });
         }
@@ -281,9 +287,15 @@ impl<S: Clone> Router<S> {
                 self.changed.push(index);
                 self.members[index].scheduler.on_loaded(now, parked);
             }
+            Report::Reserved(index, lease, wait) => {
+                if let Some(member) = self.members.get_mut(index).filter(|member| member.lease.id == lease) {
+                    self.changed.push(index);
+                    member.scheduler.on_reserved(now, wait);
+                }
+            }
             Report::Read(reader, routed) => self.on_read(now, reader, routed),
             Report::Recorded => self.on_recorded(now),
-            Report::ParkedChecked(earliest_due) => self.on_parked_checked(now, &earliest_due),
+            Report::ParkedChecked(checks) => self.on_parked_checked(now, &checks),
             Report::LeasesChecked(assignments) => self.on_leases_checked(now, &assignments),
             Report::LeasesGranted(shards) => self.on_leases_granted(shards),
         }
@@ -315,11 +327,11 @@ impl<S: Clone> Router<S> {
         self.readers.len()
     }
 
-    fn on_parked_checked(&mut self, now: Millis, earliest_due: &HashMap<i64, Millis>) {
+    fn on_parked_checked(&mut self, now: Millis, checks: &HashMap<i64, SinkCheck>) {
         let (ParkedCheck::BeganAt(began_at) | ParkedCheck::DueAt(began_at)) = self.parked_check;
         self.parked_check = ParkedCheck::DueAt(now + millis(PARKED_CHECK_INTERVAL));
         for (index, member) in &mut self.members {
-            member.scheduler.on_parked_check(now, began_at, earliest_due.get(&member.sink_id).copied());
+            member.scheduler.on_check(now, began_at, checks.get(&member.sink_id).copied().unwrap_or_default());
             self.changed.push(index);
         }
     }

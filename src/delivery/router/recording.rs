@@ -2,6 +2,7 @@
 
 use foldhash::HashSet;
 
+use super::acks::FinishedGroup;
 use super::{Query, Router};
 use crate::store::{Acknowledgements, Finished, Millis, SinkOutcomes, SinkRecord, SinkSet};
 
@@ -19,8 +20,15 @@ impl<S: Clone> Router<S> {
         }
         let mut records = self.take_records(now);
         let parked_keys = HashSet::from_iter(records.iter().flat_map(|(_, it)| &it.deliveries).map(|it| it.key));
-        let finished =
-            self.acks.take(if std::mem::take(&mut self.records_all) { Millis::MAX } else { now }, parked_keys).to_vec();
+        let groups = self.acks.take(if std::mem::take(&mut self.records_all) { Millis::MAX } else { now }, parked_keys);
+        let ids = |sinks: &SinkSet| Vec::from_iter(sinks.iter().map(|index| self.members[index].sink_id));
+        let mut others = SinkSet::default();
+        let mut finished = Vec::new();
+        for FinishedGroup { sinks, events, filtered } in groups {
+            others.insert_all(sinks);
+            let filtered = filtered.iter().map(|(event, accepted)| (*event, ids(accepted))).collect();
+            finished.push(Finished { sinks: ids(sinks), events: events.clone(), filtered });
+        }
         self.recording = Some(records.iter().map(|(index, _)| *index).collect());
         if !self.acks.has_unstored() {
             for (_, member) in &mut self.members {
@@ -28,10 +36,6 @@ impl<S: Clone> Router<S> {
             }
         }
 
-        let mut others = SinkSet::default();
-        for (sinks, _) in &finished {
-            others.insert_all(sinks);
-        }
         records.retain(|(_, record)| !record.deliveries.is_empty() || !record.supersessions.is_empty());
         others.remove_all(&records.iter().map(|(index, _)| *index).collect());
         records.extend(others.iter().map(|index| (index, self.empty_record(index))));
@@ -39,12 +43,8 @@ impl<S: Clone> Router<S> {
             self.on_recorded(now);
             return None;
         }
-        let finished = finished.into_iter().map(|(sinks, events)| Finished {
-            sinks: sinks.iter().map(|index| self.members[index].sink_id).collect(),
-            events,
-        });
         let (handles, sinks) = records.into_iter().map(|(index, it)| (self.members[index].sink.clone(), it)).unzip();
-        Some(Query::Record(handles, Acknowledgements { sinks, finished: finished.collect() }))
+        Some(Query::Record(handles, Acknowledgements { sinks, finished }))
     }
 
     fn empty_record(&self, index: usize) -> SinkRecord {

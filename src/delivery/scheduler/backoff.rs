@@ -46,8 +46,8 @@ mod tests {
     use super::*;
 
     fn range_of(failures: u32, retry_after: Option<Duration>) -> (Millis, Millis) {
-        let retries =
-            Retries { max_attempts: 5, floor: Duration::from_millis(10), ceiling: Duration::from_millis(100) };
+        let limit = crate::config::RetryLimit::Attempts(5);
+        let retries = Retries { limit, floor: Duration::from_millis(10), ceiling: Duration::from_millis(100) };
         let mut backoff = Backoff::new(&retries, 1);
         let delays: Vec<_> = (0..2000).map(|_| backoff.after(failures, retry_after)).collect();
         (*delays.iter().min().unwrap(), *delays.iter().max().unwrap())

@@ -6,7 +6,7 @@ use super::key_queues::Origin;
 use super::{Command, Fetch, Scheduler, TryKind, dead_keys};
 use crate::event::Event;
 use crate::source::{NewEvents, Parked};
-use crate::store::{DueQuery, Millis, Tries};
+use crate::store::{DueQuery, Millis, SinkCheck, Tries};
 
 const MIN_LOAD_INTERVAL: Millis = 2;
 
@@ -66,9 +66,13 @@ impl Scheduler {
         }
     }
 
-    /// Handles the result of a check for parked events that began at `checked_at`. `earliest_due` is when the sink's
-    /// first parked key is due, if it has any.
-    pub fn on_parked_check(&mut self, now: Millis, checked_at: Millis, earliest_due: Option<Millis>) {
+    /// Handles the result of a check of the sink that began at `checked_at`.
+    pub fn on_check(&mut self, now: Millis, checked_at: Millis, SinkCheck { earliest_due, retried_at, .. }: SinkCheck) {
+        if std::mem::replace(&mut self.retried_at, retried_at) != retried_at {
+            for ready in &mut self.ready {
+                ready.probe_now(now);
+            }
+        }
         self.may_have_parked = earliest_due.is_some() || self.is_storing_parked || self.last_parked_at >= checked_at;
         let dead_keys_due = self.dead_keys.is_refresh_due(now).then_some(now);
         self.load_at = earliest_due.into_iter().chain(dead_keys_due).fold(self.load_at, Millis::min);

@@ -13,7 +13,8 @@
 //!    event a dead letter. `attribution` decides whether a reset or a timeout counts against the event.
 //! 4. `pending_acks` collects these results until the caller *records* them, which means writes them to the database.
 //!
-//! `spilling` parks events to free memory, and `dead_keys` tracks which keys have dead letters.
+//! `spilling` parks events to free memory, `dead_keys` tracks which keys have dead letters, and `permits` applies the
+//! sink's `rate`.
 //!
 //! # Invariants
 //!
@@ -28,12 +29,14 @@ mod fetching;
 mod key_queues;
 mod outcomes;
 mod pending_acks;
+mod permits;
 mod priority_slots;
 pub mod ready_queue;
 mod sending;
 mod spilling;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use foldhash::HashMap;
 
@@ -46,17 +49,20 @@ use backoff::Backoff;
 use dead_keys::DeadKeys;
 use key_queues::KeyQueues;
 use pending_acks::PendingAcks;
+use permits::Permits;
 use priority_slots::PrioritySlots;
 use ready_queue::ReadyQueue;
 use spilling::ParkingBudget;
 
 pub use pending_acks::ACK_DELAY;
+pub use permits::Reservation;
 
 #[derive(Clone, Copy)]
 pub struct Settings {
     pub capacity: Capacity,
     pub retries: Retries,
     pub on_outage: OnOutage,
+    pub request_interval: Option<Duration>,
     /// The most that is read or recorded at once. The events in memory are limited to a fixed multiple of this.
     pub read_limit: BatchLimit,
     /// Whether unread events wait in the journal, where they take far less disk than parked ones.
@@ -70,6 +76,7 @@ pub type RequestId = u64;
 pub enum Command {
     Send(RequestId, Vec<Arc<Event>>),
     Load(DueQuery),
+    Reserve(Reservation),
 }
 
 /// A failed attempt to deliver an event, for the caller to log.
@@ -119,6 +126,10 @@ pub struct Scheduler {
     /// Set while the whole sink is down, if the source has a journal.
     parking_budget: Option<ParkingBudget>,
     dead_keys: DeadKeys,
+    /// Set if the sink has a `rate`.
+    permits: Option<Permits>,
+    /// `SinkCheck::retried_at`, as of the last check.
+    retried_at: Option<Millis>,
     /// Indexed by `TryKind`.
     ready: [ReadyQueue; 2],
     requests: HashMap<RequestId, Request>,
@@ -152,6 +163,8 @@ impl Scheduler {
             priority: PrioritySlots::new(settings.capacity.concurrency),
             parking_budget: None,
             dead_keys: DeadKeys::default(),
+            permits: settings.request_interval.map(Permits::new),
+            retried_at: None,
             ready: Default::default(),
             requests: HashMap::default(),
             last_request: 0,
@@ -169,13 +182,22 @@ impl Scheduler {
     }
 
     pub fn next_command(&mut self, now: Millis) -> Option<Command> {
-        self.send(now).or_else(|| self.load(now))
+        if self.permits.as_mut().is_none_or(|permits| permits.has_valid(now))
+            && let Some(command) = self.send(now)
+        {
+            if let Some(permits) = &mut self.permits {
+                permits.take();
+            }
+            return Some(command);
+        }
+        self.reserve(now).or_else(|| self.load(now))
     }
 
     /// Returns the first time after `now` at which `next_command` may return a command.
     pub fn wake_at(&self, now: Millis) -> Option<Millis> {
         let probes = self.ready.iter().filter_map(ReadyQueue::next_probe);
-        probes.chain([self.load_at]).chain(self.lingers_until).filter(|&time| now < time && time < Millis::MAX).min()
+        let others = [Some(self.load_at), self.lingers_until, self.permits.as_ref().and_then(Permits::next_at)];
+        probes.chain(others.into_iter().flatten()).filter(|&time| now < time && time < Millis::MAX).min()
     }
 
     pub fn shards(&self) -> Shards {

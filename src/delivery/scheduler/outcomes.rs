@@ -1,12 +1,14 @@
 //! Handles the outcome of a request: acknowledges its events, splits its batch, schedules a retry, or makes an event a
-//! dead letter. Only a failure that is the event's fault counts towards `max-attempts`, unless `on-outage` is `spend`.
+//! dead letter. Only a failure that is the event's fault counts towards `max-attempts` or `retry-for`, unless
+//! `on-outage` is `spend`.
 
 use super::attribution::Fault;
 use super::backoff::FAST_PROBES_PER_FLOOR;
 use super::key_queues::Origin;
 use super::spilling::ParkingBudget;
 use super::{FailedAttempt, Request, RequestId, Scheduler, TryKind};
-use crate::config::OnOutage;
+use crate::config::{OnOutage, RetryLimit};
+use crate::delivery::clock::millis;
 use crate::event::OrderKey;
 use crate::sink::{Failure, FailureKind, Outcome};
 use crate::store::{Delivery, DeliveryState, Millis, Tries};
@@ -138,7 +140,7 @@ impl Scheduler {
                 }
             } else {
                 let accepted = Delivery::new(event.id, key, DeliveryState::Accepted);
-                self.pending_acks.update(now, Delivery { tries, ..accepted });
+                self.pending_acks.update(now, Delivery { tries, was_sent: true, ..accepted });
             }
         })
     }
@@ -178,15 +180,23 @@ impl Scheduler {
         let queue = self.queues.remove(key)?;
         let event = queue.events.front()?.clone();
         let attempts = queue.tries.attempts + u32::from(is_attempt);
-        let tries = Tries { attempts, failures: queue.tries.failures.saturating_add(1) };
-        let is_dead =
-            is_attempt && (failure.kind == FailureKind::Permanent || attempts >= self.settings.retries.max_attempts);
+        let mut tries = Tries { attempts, failures: queue.tries.failures.saturating_add(1), ..queue.tries };
         let is_reset = matches!(failure.kind, FailureKind::Reset | FailureKind::Timeout);
         // The resets that were needed to attribute the fault to the event do not lengthen its backoff.
         let steps = if is_reset && is_attempt { attempts } else { tries.failures };
+        let time_left = match self.settings.retries.limit {
+            _ if !is_attempt => Millis::MAX,
+            _ if failure.kind == FailureKind::Permanent => 0,
+            RetryLimit::Attempts(most) if attempts >= most => 0,
+            RetryLimit::Attempts(_) => Millis::MAX,
+            RetryLimit::Time(time) => millis(time) - tries.backoff,
+        };
+        let is_dead = time_left <= 0;
+        let delay = (!is_dead).then(|| self.backoff.after(steps, failure.retry_after).min(time_left));
+        tries.backoff = tries.backoff.saturating_add(delay.filter(|_| is_attempt).unwrap_or(0));
         let first = Delivery {
             tries,
-            due: (!is_dead).then(|| now + self.backoff.after(steps, failure.retry_after)),
+            due: delay.map(|delay| now + delay),
             error: Some(failure.cause.clone()),
             ..Delivery::new(event.id, key, if is_dead { DeliveryState::Dead } else { DeliveryState::Waiting })
         };

@@ -70,6 +70,13 @@ impl ReadyQueue {
         self.open_breaker.get_or_insert(OpenBreaker { next_probe: Some(time), failed_probes: 0 });
     }
 
+    /// Ends the delay before the next probe, unless one is in flight.
+    pub fn probe_now(&mut self, now: Millis) {
+        if let Some(OpenBreaker { next_probe: Some(time), failed_probes }) = &mut self.open_breaker {
+            (*time, *failed_probes) = (now, 0);
+        }
+    }
+
     /// Handles a failure that says nothing about the sink's health. If a probe failed, the next may be sent at once.
     pub fn on_inconclusive(&mut self, now: Millis, was_probe: bool) {
         if let Some(breaker) = self.open_breaker.as_mut().filter(|_| was_probe) {

@@ -2,13 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::checker::Checker;
 use crate::db::HighWaterMark;
 use crate::event::{Event, OrderKey, Shards, SupersededScope};
 use crate::source::{NewEvents, Parked, Read, Routed};
 use crate::store::{
-    Acknowledgements, Delivery, DeliveryState, DueQuery, LeaseRequest, Millis, ShardAssignment, SinkSet, UnreadIds,
+    Acknowledgements, Delivery, DeliveryState, DueQuery, LeaseRequest, Millis, ShardAssignment, SinkCheck, SinkSet,
+    UnreadIds,
 };
 
 #[derive(Default)]
@@ -31,6 +33,9 @@ pub struct Database {
     pub yielding: HashSet<i64>,
     /// The events that were ever stored as finished by only some of the sinks.
     pub partly_finished: BTreeSet<i64>,
+    pub paused: HashSet<i64>,
+    /// By sink, in microseconds.
+    reserved_until: HashMap<i64, i64>,
     pub rows_read: usize,
     /// Whether reads periodically rescan the table. That would hide a gap in the ids that the cursor closed too soon,
     /// so not every run does.
@@ -126,8 +131,19 @@ impl Database {
         Parked { next_due, events, unsendable: Vec::new(), dead_keys }
     }
 
-    pub fn earliest_due(&self) -> HashMap<i64, Millis> {
-        self.sinks().filter_map(|sink| Some((sink, self.deliveries(sink).filter_map(|it| it.due).min()?))).collect()
+    pub fn check_sinks(&self) -> HashMap<i64, SinkCheck> {
+        let earliest_due = |sink| self.deliveries(sink).filter_map(|it| it.due).min();
+        self.sinks()
+            .map(|sink| (sink, SinkCheck { earliest_due: earliest_due(sink), ..SinkCheck::default() }))
+            .collect()
+    }
+
+    /// Returns in how many milliseconds the span begins.
+    pub fn reserve(&mut self, now: Millis, sink: i64, span: Duration) -> Millis {
+        let reserved_until = self.reserved_until.entry(sink).or_default();
+        let start = (*reserved_until).max(now * 1000);
+        *reserved_until = start + span.as_micros() as i64;
+        start / 1000 - now
     }
 
     /// Returns `false` if a lease is gone.
@@ -156,6 +172,10 @@ impl Database {
         }
         for group in finished {
             assert!(group.sinks.iter().all(|sink| sinks.iter().any(|it| it.sink == *sink)), "a sink is not fenced");
+            for (&sink, &event) in group.sinks.iter().flat_map(|sink| group.events.iter().map(move |it| (sink, it))) {
+                let is_filtered = group.filtered.iter().any(|(id, accepted)| *id == event && !accepted.contains(&sink));
+                assert_eq!(is_filtered, !self.wants[sink as usize](event), "the disposition of {event} is wrong");
+            }
             delivered.extend(group.sinks.iter().flat_map(|&sink| group.events.iter().map(move |&id| (sink, id))));
         }
         for &(sink, id) in &delivered {
@@ -184,7 +204,7 @@ impl Database {
     pub fn assignments(&self, now: Millis) -> HashMap<i64, Vec<ShardAssignment>> {
         let mut by_sink = HashMap::<_, Vec<_>>::new();
         for (lease, expiry, sink) in self.leases.values() {
-            let is_leaving = lease.is_leaving || self.yielding.contains(&lease.lease);
+            let is_leaving = lease.is_leaving || self.yielding.contains(&lease.lease) || self.paused.contains(sink);
             let assignment = ShardAssignment { is_live: *expiry > now, is_leaving, ..lease.clone() };
             by_sink.entry(*sink).or_default().push(assignment);
         }
@@ -208,7 +228,8 @@ impl Database {
             };
             self.leases.retain(|id, other| *id != lease && !is_evicted(other));
             let others = self.leases.values().filter(|(.., of_sink)| *of_sink == sink);
-            let shards = request.keep | others.fold(request.take, |free, (other, ..)| free & !other.shards);
+            let take = if self.paused.contains(&sink) { 0 } else { request.take };
+            let shards = request.keep | others.fold(take, |free, (other, ..)| free & !other.shards);
             if !request.ends_lease() {
                 let assignment = ShardAssignment { lease, instance, shards, is_leaving, is_live: true };
                 self.leases.insert(lease, (assignment, expiry, sink));

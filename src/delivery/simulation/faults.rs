@@ -71,7 +71,10 @@ fn simulate(seed: u64, defect: Option<Defect>) -> (u64, Vec<Violation>) {
     world.settings.retries.ceiling = Duration::from_millis(80);
     (world.term, world.defect) = (TERM, defect);
     let keys = [2, 10, 100][random.usize(..3)];
+    world.settings.request_interval = (seed % 5 == 4).then_some(Duration::from_millis(3));
+    let mut pauses = fastrand::Rng::with_seed(!seed);
     for _ in 0..40 {
+        world.database.paused = (0..sinks).filter(|_| seed % 7 == 6 && pauses.bool()).collect();
         let instances = world.instances();
         match (random.u8(..8), random.choice(&instances)) {
             (_, None) => _ = world.start(),
@@ -100,6 +103,7 @@ fn simulate(seed: u64, defect: Option<Defect>) -> (u64, Vec<Violation>) {
         }
     }
     is_healed.set(true);
+    world.database.paused.clear();
     world.start();
     for _ in 0..120 {
         if !world.database.is_settled() {

@@ -1,8 +1,10 @@
 //! Tests with one sink and one kind of failure each, which check how delivery recovers and how quickly.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::world::{Answer, START, World};
+use crate::config::RetryLimit;
 use crate::delivery::scheduler::ready_queue::FAILURES_BEFORE_PROBING;
 use crate::event::Event;
 use crate::sink::{Capacity, Failure};
@@ -44,7 +46,7 @@ fn a_rejected_batch_is_split_until_only_the_bad_event_fails() {
         if events.iter().any(|it| it.id == 14) { Err(Failure::rejected("no")) } else { Ok(()) }
     };
     let mut world = world(8, 2, sink);
-    world.settings.retries.max_attempts = 1;
+    world.settings.retries.limit = RetryLimit::Attempts(1);
     world.start();
     world.write_all((0..40).map(|id| id % 3));
     world.run_for(900);
@@ -79,7 +81,7 @@ fn more_bad_events_than_fit_in_memory_do_not_block_later_ones() {
 fn good_events_between_bad_ones_arrive_soon_and_one_bad_key_opens_no_breaker() {
     for (bad_keys, deadline) in [(1, 500), (50, 5000)] {
         let mut world = world_with_bad_keys(|| Failure::rejected("not these"));
-        (world.settings.read_limit.events, world.settings.retries.max_attempts) = (100, 1);
+        (world.settings.read_limit.events, world.settings.retries.limit) = (100, RetryLimit::Attempts(1));
         world.start();
         world.write_all((0..50).map(|key| key % bad_keys));
         let healthy = world.write_all((1..10).map(|key| -key));
@@ -137,7 +139,7 @@ fn resets_unrelated_to_the_event_create_no_dead_letters() {
                 if is_down { Err(Failure::reset("down")) } else { Ok(()) }
             };
             let mut world = world(batch, 4, sink);
-            world.settings.retries.max_attempts = 2;
+            world.settings.retries.limit = RetryLimit::Attempts(2);
             world.start();
             world.write_paced((0..2 * MINUTE / pause).map(|key| key % 50), pause);
             world.run_for(3 * MINUTE);
@@ -162,7 +164,7 @@ fn timeouts_unrelated_to_the_event_create_no_dead_letters() {
     for (pattern, hangs) in patterns {
         for (batch, pause) in [(1, 500), (1, 15_000), (1, 10 * MINUTE), (8, 500)] {
             let mut world = world(batch, 4, move |now, _| hanging(now < START + 5 * MINUTE && hangs(now - START)));
-            world.settings.retries.max_attempts = 2;
+            world.settings.retries.limit = RetryLimit::Attempts(2);
             world.start();
             world.write_paced((0..=4 * MINUTE / pause).map(|key| key % 50), pause);
             world.run_for(7 * MINUTE);
@@ -285,4 +287,45 @@ fn the_retries_of_a_few_large_events_are_probes_while_the_sink_is_down() {
     world.run_for(MINUTE);
     world.assert_no_violations();
     assert_eq!(world.accepted_at.len(), 10);
+}
+
+#[test]
+fn three_instances_share_a_rate_and_use_most_of_it() {
+    for keys in [1, 300] {
+        let mut world = world(1, 16, |_, _| Ok(()));
+        world.settings.request_interval = Some(Duration::from_millis(100));
+        for _ in 0..3 {
+            world.start();
+        }
+        world.write_all((0..600).map(|id| id % keys));
+        world.run_for(30_000);
+        assert!((250..=301).contains(&world.requests), "{} requests with {keys} keys", world.requests);
+        let mut times = Vec::from_iter(world.accepted_at.values().copied());
+        times.sort_unstable();
+        assert!(times.windows(12).all(|window| window[11] - window[0] >= 1000), "a burst with {keys} keys");
+        world.run_for(40_000);
+        world.assert_no_violations();
+    }
+}
+
+#[test]
+fn retry_for_counts_rejections_but_neither_outages_nor_pauses() {
+    let sink = |now, _: &[Arc<Event>]| {
+        Err(if now < START + 30 * MINUTE { Failure::unavailable("down") } else { Failure::rejected("no") })
+    };
+    let mut world = world(1, 4, sink);
+    world.settings.retries.limit = RetryLimit::Time(Duration::from_mins(20));
+    world.start();
+    world.write(1);
+    world.run_for(40 * MINUTE);
+    world.database.paused.insert(0);
+    world.run_for(1000);
+    let requests = world.requests;
+    world.run_for(30 * MINUTE);
+    assert_eq!(world.requests, requests);
+    world.database.paused.clear();
+    world.run_for(4 * MINUTE);
+    assert!(world.dead().is_empty());
+    world.run_for(12 * MINUTE);
+    assert_eq!(world.dead(), [1]);
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::checker::{Checker, Violation};
 use super::database::Database;
-use crate::config::{OnOutage, Retries};
+use crate::config::{OnOutage, Retries, RetryLimit};
 use crate::delivery::router::{self, Command, Query, Report, Router};
 use crate::delivery::scheduler::Settings;
 use crate::event::Event;
@@ -88,8 +88,13 @@ impl World {
     ) -> Self {
         let settings = Settings {
             capacity,
-            retries: Retries { max_attempts: 5, floor: Duration::from_secs(1), ceiling: Duration::from_mins(5) },
+            retries: Retries {
+                limit: RetryLimit::Attempts(5),
+                floor: Duration::from_secs(1),
+                ceiling: Duration::from_mins(5),
+            },
             on_outage: OnOutage::Wait,
+            request_interval: None,
             has_journal: false,
             read_limit: BatchLimit { events: 8, bytes: 1000 },
         };
@@ -319,7 +324,10 @@ impl World {
                 let outcome = if has(Defect::FailuresCountAsAccepted) { Outcome::All(Ok(())) } else { answer.outcome };
                 Some(Report::Sent(member, request_id, outcome))
             }
-            Command::Query(Query::CheckParked(_)) => Some(Report::ParkedChecked(self.database.earliest_due())),
+            Command::Query(Query::Reserve(member, lease, sink, reservation)) => {
+                Some(Report::Reserved(member, lease, self.database.reserve(now, sink, reservation.span)))
+            }
+            Command::Query(Query::CheckParked(_)) => Some(Report::ParkedChecked(self.database.check_sinks())),
             Command::Query(Query::CheckLeases(_)) => Some(Report::LeasesChecked(self.database.assignments(now))),
             Command::Query(Query::RequestLeases(requests)) => {
                 let expiry = now + if has(Defect::LeasesLapseEarly) { self.term / 10 } else { self.term };

@@ -272,6 +272,24 @@ impl Subscription {
         }
     }
 
+    /// Returns whether the sink's tables include this one, given as `schema.table`.
+    pub fn lists(&self, table: &str) -> bool {
+        self.filter_for(table).is_listed
+    }
+
+    /// Returns whether the sink's `tenant` is this one.
+    pub fn is_only_for(&self, tenant: &str) -> bool {
+        !self.tenants.is_empty() && self.may_select_tenant(tenant)
+    }
+
+    /// Returns `false` if the sink can get no event of the tenant.
+    pub fn may_select_tenant(&self, tenant: &str) -> bool {
+        let is_same = |equality: Equality| self.tenants.iter().all(|own| equality.same_text(own, tenant));
+        let mut tables = self.known.values().filter(|it| it.is_listed && it.has_tenants);
+        (is_same(self.tenant_equality) || tables.any(|it| is_same(it.tenant_equality)))
+            && self.filter.as_ref().is_none_or(|filter| !filter.reads_tenant || filter.may_pass_tenant(tenant))
+    }
+
     fn selects_by_tenant(&self) -> bool {
         !self.tenants.is_empty() || self.filter.as_ref().is_some_and(|filter| filter.reads_tenant)
     }

@@ -158,6 +158,18 @@ pub const SINKS: TableDefinition = TableDefinition {
         column("announced_ms", ColumnType::OptionalBigInt),
         // The sink's position in the `finished` bitmaps of the deliveries.
         column("slot", ColumnType::OptionalBigInt),
+        // When the sink was added, which format 1 did not record.
+        column("added_ms", ColumnType::OptionalBigInt),
+        // An event from this id on counts as delivered once it is finished, unless a disposition says otherwise.
+        column("first_id", ColumnType::OptionalBigInt),
+        // These three are a `Pause`.
+        column("paused_ms", ColumnType::OptionalBigInt),
+        column("paused_by", ColumnType::OptionalText),
+        column("stopped", ColumnType::Flag),
+        // When an operator last ended the sink's backoff.
+        column("retried_ms", ColumnType::OptionalBigInt),
+        // With a `rate`, the time in microseconds until which instances have reserved requests.
+        column("reserved_us", ColumnType::OptionalBigInt),
     ],
     key: "sink_id",
     indexes: &[],
@@ -199,6 +211,8 @@ pub const DELIVERIES: TableDefinition = TableDefinition {
         column("replays_whole", ColumnType::Flag),
         // Set only in an event's summary row: a `0` or `1` for each sink's slot.
         column("finished", ColumnType::OptionalText),
+        // `Tries::backoff`.
+        column("backoff_ms", ColumnType::OptionalBigInt),
     ],
     key: "event_id, sink_id",
     indexes: &[
@@ -206,6 +220,21 @@ pub const DELIVERIES: TableDefinition = TableDefinition {
         SystemIndex { suffix: "dead", columns: "key_hash, sink_id", predicate: "state = 'dead'" },
         SystemIndex { suffix: "due", columns: "sink_id, due_ms, event_id", predicate: "due_ms IS NOT NULL" },
     ],
+};
+
+/// How sinks finished events, where that differs from the default. Each row is about one range of consecutive ids.
+pub const DISPOSITIONS: TableDefinition = TableDefinition {
+    name: "__afterword_dispositions",
+    columns: &[
+        column("capture", ColumnType::BigInt),
+        column("bucket", ColumnType::BigInt),
+        column("recorded_ms", ColumnType::BigInt),
+        column("nonce", ColumnType::BigInt),
+        column("discarded_by", ColumnType::OptionalText),
+        column("entries", ColumnType::Text),
+    ],
+    key: "capture, bucket, recorded_ms, nonce",
+    indexes: &[],
 };
 
 /// The polled tables that `migrate` has prepared.
@@ -237,6 +266,8 @@ pub const LOGS: TableDefinition = TableDefinition {
         column("requests", ColumnType::OptionalText),
         column("cursors", ColumnType::OptionalText),
         column("partitions", ColumnType::OptionalText),
+        // For each sink, the `BufferedEvents` in the leader's memory.
+        column("buffered", ColumnType::OptionalText),
     ],
     key: "slot",
     indexes: &[],

@@ -2,11 +2,13 @@
 
 use jiff::Timestamp;
 use serde::Deserialize;
+use serde_json::json;
 use tokio::time::timeout_at;
 
 use super::{Call, access, reply};
-use crate::admin::{Operator, Overview, Seen, Selector};
+use crate::admin::{Cursors, Operator, Overview, Seen, Selector};
 use crate::error::{Error, Result, excerpt};
+use crate::problem::without_controls;
 use crate::store::DeliveryStatus;
 
 #[derive(Deserialize)]
@@ -16,7 +18,7 @@ struct Input {
     id: Option<String>,
     rows: Option<Vec<i64>>,
     seen: Option<Seen>,
-    before: Option<i64>,
+    before: Option<Cursors>,
     sink: Option<String>,
     error: Option<String>,
     state: Option<DeliveryStatus>,
@@ -59,13 +61,14 @@ pub async fn answer(call: &Call<'_>, verb: &str) -> Result<String> {
     let deadline = call.context.deadline;
     match verb {
         "replay" | "discard" => replay_or_discard(call, verb, &selector).await,
-        _ => {
-            timeout_at(deadline.at, query(call, verb, &selector, before)).await.map_err(|_| deadline.timeout_error())?
-        }
+        "pause" | "resume" | "retry" => control(call, verb, &selector).await,
+        _ => timeout_at(deadline.at, query(call, verb, &selector, before.as_ref()))
+            .await
+            .map_err(|_| deadline.timeout_error())?,
     }
 }
 
-async fn query(call: &Call<'_>, verb: &str, selector: &Selector, before: Option<i64>) -> Result<String> {
+async fn query(call: &Call<'_>, verb: &str, selector: &Selector, before: Option<&Cursors>) -> Result<String> {
     if verb == "overview" {
         return reply(Overview::gather(&call.deployment.sources, call.context, &call.running.metrics).await?);
     }
@@ -85,7 +88,28 @@ async fn replay_or_discard(call: &Call<'_>, verb: &str, selector: &Selector) -> 
         return Err(Error::bad_input("name a `capture`, a `sink`, and `rows` or an `error`"));
     }
     let operator = Operator::as_viewer(&call.deployment.sources, Some(call.context)).await?;
-    let counts = if verb == "replay" { operator.replay(selector).await } else { operator.discard(selector).await };
+    let counts =
+        if verb == "replay" { operator.replay(selector).await } else { operator.discard(selector, user(call)).await };
     call.record_action(counts.as_ref().map_or("not completed".into(), |counts| format!("{} events", counts.applied)));
-    reply(counts?.applied)
+    let counts = counts?;
+    reply(json!({ "applied": counts.applied, "reasons": counts.reasons() }))
+}
+
+/// With `[auth]` disabled, nobody is signed in.
+fn user<'a>(call: &Call<'a>) -> &'a str {
+    call.context.caller.user.as_deref().unwrap_or("a user of the console")
+}
+
+/// Answers with how many events a retry has made due.
+async fn control(call: &Call<'_>, verb: &str, selector: &Selector) -> Result<String> {
+    let sink = selector.sink.as_deref().ok_or_else(|| Error::bad_input("name a `sink`"))?;
+    let operator = Operator::as_viewer(&call.deployment.sources, Some(call.context)).await?;
+    let events = match verb {
+        "pause" => operator.pause(sink, user(call)).await.map(|()| 0),
+        "resume" => operator.resume(sink).await.map(|_| 0),
+        _ => operator.retry(sink).await,
+    };
+    let outcome = if events.is_ok() { "" } else { ", not completed" };
+    call.record_action(format_args!("sink {}{outcome}", without_controls(&excerpt(sink))));
+    reply(events?)
 }

@@ -54,7 +54,8 @@ const SHARED_FILES: Files = files![
     "session.js",
     "words.js"
 ];
-const DELIVERY_FILES: Files = files!["delivery.css", "delivery.js", "overview.js", "events.js", "event.js", "dead.js"];
+const DELIVERY_FILES: Files =
+    files!["delivery.css", "delivery.js", "overview.js", "search.js", "events.js", "event.js", "dead.js"];
 
 struct Console {
     running: Arc<ServerState>,
@@ -223,11 +224,13 @@ impl Call<'_> {
         let config = &self.deployment.config;
         let caller = self.context.caller;
         let delivery = access::check_operator(self.deployment, caller).is_ok().then(|| {
+            let tenant = self.context.tenant();
+            let is_shown = |sink: &&String| crate::admin::is_visible(&self.deployment.sources, sink, tenant.as_deref());
             let tables = model.tables.iter().filter(|table| table.has_events());
             json!({
                 "captures": Vec::from_iter(self.deployment.sources.event_tables().map(|capture| &capture.name)),
                 "retains_log": config.log.retain.is_some(),
-                "sinks": Vec::from_iter(config.sinks.iter().map(|sink| &sink.name)),
+                "sinks": Vec::from_iter(config.sinks.iter().map(|sink| &sink.name).filter(is_shown)),
                 "tables": Vec::from_iter(tables.map(|table| &table.aggregate)),
             })
         });

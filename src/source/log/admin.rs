@@ -1,11 +1,12 @@
 //! The operator's commands for the log capture: show its status, set it up, reset it and remove it.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use serde::Serialize;
 
 use super::LogCapture;
-use super::checkpoint::{Checkpoint, SnapshotStatus};
+use super::checkpoint::{Checkpoint, SnapshotStatus, TableRecord};
 use super::health::CaptureError;
 use super::protocol::{BinlogPosition, BinlogPositions, PositionTracking, Slot, SlotReader};
 use crate::error::{Error, Result};
@@ -19,8 +20,8 @@ pub struct LogStatus {
     pub slot: String,
     /// Every sink has accepted or parked every event before this log position. `None` until the capture has begun.
     pub position: Option<String>,
-    /// How much log has been written after `position`.
-    pub lag_bytes: u64,
+    /// How much log has been written after `position`. `None` once the position is lost.
+    pub lag_bytes: Option<u64>,
     /// How much WAL the server retains for the slot, or how much binlog it must not purge.
     pub retained_bytes: u64,
     pub is_past_warn_lag: bool,
@@ -28,10 +29,19 @@ pub struct LogStatus {
     pub reader: Option<String>,
     pub snapshots_owed: Vec<String>,
     pub snapshot: Option<SnapshotStatus>,
+    /// The tables whose rows or changes wait in the database, although the stream may be up to date.
+    #[serde(skip)]
+    pub waiting_tables: Vec<WaitingTable>,
     /// For each deferrable table, the time since which the log has had all of its changes with whole rows.
     pub undoable_since: BTreeMap<String, Option<String>>,
     pub is_lost: bool,
     pub problem: Option<String>,
+}
+
+pub struct WaitingTable {
+    pub table: String,
+    pub since: jiff::Timestamp,
+    pub awaits_snapshot: bool,
 }
 
 /// The checkpoint's position, how far that lags behind the log, and why the log has a gap after it, if it does.
@@ -103,12 +113,19 @@ impl LogCapture {
             let time = micros.and_then(|micros| jiff::Timestamp::from_microsecond(micros).ok());
             Some((table.aggregate.clone(), time.map(|time| format!("{time:.0}"))))
         };
+        let waiting = |(table, record): (&String, &Arc<TableRecord>)| {
+            let snapshot = record.snapshots.first().filter(|_| settings.model.is_logged(table));
+            let micros = snapshot.and_then(|it| it.requested_at).into_iter().chain(record.behind_since).min()?;
+            let since = jiff::Timestamp::from_microsecond(micros).ok()?;
+            Some(WaitingTable { table: table.clone(), since, awaits_snapshot: snapshot.is_some() })
+        };
         let leader = leader.filter(|leader| leader.is_live);
         let error = leader.as_ref().and_then(|it| serde_json::from_str::<CaptureError>(it.error.as_ref()?).ok());
         Ok(LogStatus {
             slot: self.slot.clone(),
             position,
-            lag_bytes,
+            lag_bytes: gap.is_none().then_some(lag_bytes),
+            waiting_tables: checkpoint.iter().flat_map(|it| it.tables.iter()).filter_map(waiting).collect(),
             retained_bytes,
             is_past_warn_lag: retained_bytes > settings.config.log.warn_lag,
             snapshots_owed: pending.map(|(table, _)| table.clone()).collect(),

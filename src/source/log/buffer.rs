@@ -4,7 +4,7 @@
 //! Invariants: events have consecutive ids. An event leaves the buffer only when a later checkpoint is stored, and by
 //! then every sink has finished with it (accepted, filtered out or parked it) or it is in the journal.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -12,7 +12,7 @@ use slab::Slab;
 
 use super::sink_progress::SinkProgress;
 use crate::event::Event;
-use crate::store::{JournalCursor, JournalCursors};
+use crate::store::{BufferedEvents, Disposition, DispositionWrite, IdRanges, JournalCursor, JournalCursors};
 
 /// How long a sink may make no progress before it counts as stuck.
 const NO_PROGRESS_TIME: Duration = Duration::from_secs(1);
@@ -21,6 +21,8 @@ const SPILL_DELAY: Duration = Duration::from_millis(250);
 
 /// How long an event that the journal keeps anyway waits for a slow sink, so that its change set can soon be found.
 const KEEP_DELAY: Duration = Duration::from_millis(500);
+/// How long events wait in the buffer before they count as a sink's backlog.
+const BACKLOG_DELAY: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy)]
 pub struct Capacity {
@@ -44,6 +46,8 @@ pub struct Buffer<C> {
     urgent_end: i64,
     /// The id after the last event that the journal keeps.
     kept_end: i64,
+    /// The id after the last event that any sink has parked.
+    parked_end: i64,
     /// A sink keeps its position here until it is retired.
     sinks: Slab<Sink>,
 }
@@ -64,6 +68,8 @@ struct Sink {
     /// The sink made no progress for `NO_PROGRESS_TIME`, and has accepted nothing since.
     makes_no_progress: bool,
     parked_since_accepting: usize,
+    /// The events that it has filtered out, until a checkpoint has stored that.
+    filtered: IdRanges,
 }
 
 /// What to store in one transaction, after which `release` drops the front of the buffer.
@@ -81,7 +87,15 @@ pub struct Flush<C> {
 impl Sink {
     fn new(id: i64, cursor: JournalCursor, now: Instant) -> Self {
         let progress = SinkProgress::starting_at(cursor);
-        Self { id, is_local: false, progress, advanced_at: now, makes_no_progress: false, parked_since_accepting: 0 }
+        Self {
+            id,
+            is_local: false,
+            progress,
+            advanced_at: now,
+            makes_no_progress: false,
+            parked_since_accepting: 0,
+            filtered: IdRanges::default(),
+        }
     }
 }
 
@@ -113,6 +127,7 @@ impl<C: Clone> Buffer<C> {
             is_sealed: false,
             urgent_end: 0,
             kept_end: 0,
+            parked_end: 0,
             sinks,
         }
     }
@@ -193,12 +208,51 @@ impl<C: Clone> Buffer<C> {
 
     /// Records that the sink has accepted the events, or else has parked them.
     pub fn mark_handled(&mut self, sink: usize, ids: impl Iterator<Item = i64>, are_accepted: bool, now: Instant) {
+        let mut end = 0;
+        let ids = ids.inspect(|id| end = end.max(id + 1));
         let count = self.advance(sink, now, |progress| ids.filter(|&id| progress.mark_handled(id)).count());
         if !are_accepted {
+            self.parked_end = self.parked_end.max(end);
             self.sinks[sink].parked_since_accepting += count;
         } else if count > 0 {
             self.mark_progressing(sink);
         }
+    }
+
+    pub fn mark_filtered(&mut self, sink: usize, ids: &IdRanges) {
+        if !ids.is_empty() {
+            let filtered = &mut self.sinks[sink].filtered;
+            *filtered = IdRanges::from_ranges(filtered.ranges().chain(ids.ranges()));
+        }
+    }
+
+    /// Takes what the sinks have filtered out before a checkpoint, as far as those events are stored and so can be
+    /// looked up. Later ids may change in a crash.
+    pub fn take_filtered(&mut self, flush: Option<&Flush<C>>) -> Vec<DispositionWrite> {
+        let end = flush.map_or(self.first_id, |flush| flush.end);
+        let is_spilled = flush.is_some_and(|flush| !flush.spilled.is_empty());
+        let stored_end = if is_spilled { end } else { self.parked_end.clamp(self.first_id, end) };
+        let mut by_events = HashMap::<IdRanges, Vec<i64>>::new();
+        for (_, sink) in self.sinks.iter_mut().filter(|(_, sink)| !sink.filtered.is_empty()) {
+            by_events.entry(sink.filtered.within(0..stored_end)).or_default().push(sink.id);
+            sink.filtered = sink.filtered.within(end..i64::MAX);
+        }
+        let stored = by_events.into_iter().filter(|(events, _)| !events.is_empty());
+        stored.map(|(events, sinks)| DispositionWrite { disposition: Disposition::Filtered, sinks, events }).collect()
+    }
+
+    /// Returns, by sink id, the events from the id `from` on that the sink has not handled. It leaves out the sinks that
+    /// keep up, since the result is stored with every checkpoint.
+    pub fn unhandled(&self, from: i64, now: Instant) -> BTreeMap<i64, BufferedEvents> {
+        let overdue_end = self.end_of_older(BACKLOG_DELAY, now);
+        let of_sink = |(_, Sink { id, progress, .. }): (usize, &Sink)| {
+            let first = Some(progress.first_unhandled().max(from)).filter(|first| *first < overdue_end)?;
+            let first = &self.events[(first - self.first_id) as usize];
+            let unread = (self.end_id() - progress.next_id().max(from)) as usize;
+            let handed_out = progress.handed_out_count() - progress.handed_out().take_while(|it| it.id < from).count();
+            Some((*id, BufferedEvents { events: (unread + handed_out) as u64, oldest: first.time.clone() }))
+        };
+        self.sinks.iter().filter_map(of_sink).collect()
     }
 
     /// Ends the sink's stall, because it has accepted an event.
@@ -224,7 +278,8 @@ impl<C: Clone> Buffer<C> {
         let position = known.unwrap_or_else(|| self.sinks.insert(Sink::new(id, JournalCursor::at(self.first_id), now)));
         let progress = self.progress(position);
         let cursor = progress.cursor(i64::MAX).unwrap_or(JournalCursor::at(self.first_id));
-        self.sinks[position] = Sink { is_local: true, ..Sink::new(id, cursor, now) };
+        let filtered = std::mem::take(&mut self.sinks[position].filtered);
+        self.sinks[position] = Sink { is_local: true, filtered, ..Sink::new(id, cursor, now) };
         position
     }
 
@@ -281,10 +336,15 @@ impl<C: Clone> Buffer<C> {
         progress.handed_out_count() > 0 && (*makes_no_progress && is_within_limit || span > 4 * self.capacity.events)
     }
 
+    /// Returns the id after the events that have been in the buffer for at least `age`, or 0.
+    fn end_of_older(&self, age: Duration, now: Instant) -> i64 {
+        let older = self.checkpoints.partition_point(|pending| now - pending.pushed_at >= age);
+        older.checked_sub(1).map_or(0, |last| self.checkpoints[last].end)
+    }
+
     pub fn next_flush(&mut self, now: Instant) -> Option<Flush<C>> {
         let finished = self.sinks.iter().map(|(_, sink)| sink.progress.first_unhandled()).min().unwrap_or(i64::MAX);
-        let overdue = self.checkpoints.iter().take_while(|pending| now - pending.pushed_at >= KEEP_DELAY).last();
-        let kept_end = overdue.filter(|_| self.kept_end > self.first_id).map_or(0, |pending| pending.end);
+        let kept_end = if self.kept_end > self.first_id { self.end_of_older(KEEP_DELAY, now) } else { 0 };
         let end = finished.max(self.first_id).max(self.urgent_end).max(kept_end).max(self.spill_end(now).unwrap_or(0));
         let checkpoints = self.checkpoints.partition_point(|pending| pending.end <= end);
         let PendingCheckpoint { end, checkpoint, .. } = self.checkpoints.get(checkpoints.checked_sub(1)?)?;

@@ -104,6 +104,9 @@ pub struct LastCommit {
 pub struct TableRecord {
     /// The table's first unsent change, if the stream has moved on without this table.
     pub behind: Option<Position>,
+    /// When the change at which the table fell behind was committed, in microseconds.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub behind_since: Option<i64>,
     pub snapshots: SnapshotQueue,
     /// The operator's count of snapshot requests for this table when the last one was queued.
     pub requested: u64,
@@ -147,7 +150,8 @@ pub struct TableRecord {
 pub struct SnapshotStatus {
     pub table: String,
     pub rows: u64,
-    pub estimated_rows: u64,
+    /// `None` if the table has no statistics, or they promise fewer rows than have been read.
+    pub estimated_rows: Option<u64>,
     pub waits_for: Option<String>,
 }
 

@@ -13,7 +13,7 @@ use super::partitions::KnownPartitions;
 use super::session::{Session, leadership_lost};
 use crate::error::{Error, Result};
 use crate::event::Lsn;
-use crate::store::{CheckpointOutcome, CheckpointWrite, JournalCursors, Millis};
+use crate::store::{BufferedEvents, CheckpointOutcome, CheckpointWrite, JournalCursors, Millis};
 
 /// How often the sinks' progress is checked while they have unfinished events.
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
@@ -27,6 +27,9 @@ const FULL_PRUNE_INTERVAL: Duration = Duration::from_mins(10);
 /// A mark that has not come by after this much more of the log belongs to a transaction that failed.
 const MARK_LIFETIME: Duration = Duration::from_hours(24);
 
+/// The reader counts as late if it has just read a commit that is this old.
+const LATE_COMMIT: jiff::SignedDuration = jiff::SignedDuration::from_secs(10);
+
 pub struct Checkpointer {
     session: Arc<Session>,
     stored_at: Option<Instant>,
@@ -38,6 +41,7 @@ pub struct Checkpointer {
     /// The id below which only kept blocks and those of parked events are left, and when the scan to there began.
     pruned: (i64, Instant),
     prune_kept_at: Instant,
+    prune_dispositions_at: Instant,
     /// The ids of the stored checkpoint's cascade indexes, and of former indexes whose entries are yet to be deleted.
     stored_indexes: Option<Vec<i64>>,
     former_indexes: Vec<RangeInclusive<i64>>,
@@ -46,6 +50,8 @@ pub struct Checkpointer {
 #[derive(Clone, Copy, Default)]
 struct StoredProgress {
     position: Lsn,
+    /// The position of the last commit.
+    commit: Option<Lsn>,
     /// The time of the last commit, if no table is behind.
     time: Millis,
     /// The first journal entry of a change set that is still open.
@@ -57,8 +63,16 @@ impl StoredProgress {
         let position = checkpoint.min_needed_lsn();
         let micros = checkpoint.sent.commit.micros.filter(|_| position == checkpoint.position.lsn);
         let first_open = checkpoint.open_sets.iter().map(|open| open.set.first_event).min();
-        Self { position, time: micros.unwrap_or(0) / 1000, first_open }
+        Self { position, commit: Some(checkpoint.sent.commit.lsn), time: micros.unwrap_or(0) / 1000, first_open }
     }
+}
+
+/// Returns the time of the checkpoint's last commit, if that is later than `stored` and the reader is late with it. The
+/// changes after it then wait in the database's log, however quickly the sinks take what they get.
+fn late_commit(checkpoint: &Checkpoint, stored: StoredProgress) -> Option<Arc<str>> {
+    let commit = Some(&checkpoint.sent.commit).filter(|commit| stored.commit.is_some_and(|lsn| commit.lsn > lsn))?;
+    let time = jiff::Timestamp::from_microsecond(commit.micros?).ok()?;
+    (jiff::Timestamp::now().duration_since(time) >= LATE_COMMIT).then(|| time.to_string().into())
 }
 
 impl Checkpointer {
@@ -72,6 +86,7 @@ impl Checkpointer {
             prune_at: Instant::now(),
             pruned: (0, Instant::now()),
             prune_kept_at: Instant::now(),
+            prune_dispositions_at: Instant::now() + PRUNE_INTERVAL,
             stored_indexes: None,
             former_indexes: Vec::new(),
         }
@@ -126,24 +141,35 @@ impl Checkpointer {
         let _flushing = session.flushing.lock().await;
         let settings = self.session.settings();
         let waited = self.stored_at.map_or(Duration::MAX, |time| time.elapsed());
+        let mut dispositions = Vec::new();
         loop {
-            let (flush, cursors, sinks) = {
+            let (flush, cursors, buffered, sinks) = {
                 let mut buffer = session.buffer.lock();
                 let flush = buffer.next_flush(Instant::now());
                 if flush.is_none() && waited < renewal_interval.min(CURSOR_INTERVAL) {
                     return Ok(false);
                 }
                 let cursors = buffer.cursors(flush.as_ref().map_or(buffer.first_id(), |flush| flush.end));
-                (flush, cursors, buffer.sink_ids())
+                if flush.is_none() && waited < renewal_interval && cursors == self.stored_cursors {
+                    return Ok(false);
+                }
+                dispositions.extend(buffer.take_filtered(flush.as_ref()));
+                let mut buffered = buffer.unhandled(cursors.end, Instant::now());
+                if let Some(oldest) =
+                    flush.as_ref().and_then(|flush| late_commit(&flush.checkpoint, self.stored_progress))
+                {
+                    for sink in buffer.sink_ids() {
+                        buffered.entry(sink).or_insert(BufferedEvents { events: 0, oldest: Some(oldest.clone()) });
+                    }
+                }
+                (flush, cursors, buffered, buffer.sink_ids())
             };
-            if flush.is_none() && waited < renewal_interval && cursors == self.stored_cursors {
-                return Ok(false);
-            }
             let index_writes =
                 session.index_writes.lock().unstored(flush.as_ref().map_or(0, |it| it.checkpoint.index_writes));
             let set_writes = session.set_writes.lock().up_to(flush.as_ref().map_or(0, |it| it.checkpoint.set_writes));
             let depends_on_sinks = flush.as_ref().is_some_and(|flush| flush.events > 0)
                 || !cursors.sinks.is_empty()
+                || !dispositions.is_empty()
                 || !index_writes.is_empty()
                 || !set_writes.is_empty();
             let partitions = flush.as_ref().map(|flush| &flush.checkpoint.partitions);
@@ -155,6 +181,8 @@ impl Checkpointer {
                 error: session.health.borrow().error().and_then(|it| serde_json::to_string(it).ok()),
                 spilled: flush.as_ref().map_or(&[], |flush| &flush.spilled),
                 cursors: &cursors,
+                buffered: &buffered,
+                dispositions: &dispositions,
                 index_writes: &index_writes,
                 set_writes: &set_writes,
                 sinks: depends_on_sinks.then_some(&sinks),
@@ -203,7 +231,7 @@ impl Checkpointer {
     /// Deletes some of the blocks and marks that no sink, change set or replay needs. Returns whether more may be left.
     async fn prune_kept(&self) -> Result<bool> {
         let LogCapture { stores, has_sets, .. } = &*self.session.capture;
-        let StoredProgress { position, time, first_open } = self.stored_progress;
+        let StoredProgress { position, time, first_open, .. } = self.stored_progress;
         let mut first_needed = self.stored_cursors.first_needed();
         let mut has_more = false;
         if *has_sets {
@@ -228,6 +256,12 @@ impl Checkpointer {
             let next = stores.journal.prune_journal(self.pruned.0..below).await?;
             self.pruned.0 = next.unwrap_or(below);
             self.prune_at = Instant::now() + if next.is_some() { Duration::ZERO } else { PRUNE_INTERVAL };
+        }
+        if self.prune_dispositions_at <= Instant::now() {
+            let started = Instant::now();
+            stores.journal.prune_dispositions().await?;
+            self.prune_dispositions_at =
+                started + (started.elapsed() * 1000).clamp(PRUNE_INTERVAL, FULL_PRUNE_INTERVAL);
         }
         if self.prune_kept_at <= Instant::now() && self.stored_progress.position > Lsn(0) {
             let has_more = self.prune_kept().await?;

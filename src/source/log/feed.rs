@@ -15,8 +15,8 @@ use crate::error::Result;
 use crate::event::{Event, OrderKey};
 use crate::model::subscription::Subscription;
 use crate::source::parking::ParkedLoader;
-use crate::source::{Feed, NewEvents, Parked, ParkedSinks, Remainder};
-use crate::store::{BatchLimit, Delivery, DeliveryState, DueQuery, EventsToPark, SinkOutcomes, SinkScope};
+use crate::source::{Feed, NewEvents, Parked, Remainder, SinkChecks};
+use crate::store::{BatchLimit, Delivery, DeliveryState, DueQuery, EventsToPark, IdRanges, SinkOutcomes, SinkScope};
 
 pub struct LogFeed {
     session: Arc<Session>,
@@ -26,6 +26,8 @@ pub struct LogFeed {
     digest: i64,
     loader: ParkedLoader,
     duplicates: DuplicateFilter,
+    /// No event from this id on was discarded. A discard needs a pause, so it cannot happen while the feed is open.
+    discarded_end: Option<i64>,
     park_request: Arc<Notify>,
     barriers: Mutex<Barriers>,
     /// The block of journal events that the sink is reading, cached between reads.
@@ -33,12 +35,29 @@ pub struct LogFeed {
 }
 
 impl LogFeed {
-    pub fn new(session: Arc<Session>, scope: SinkScope, digest: i64, sink: usize, duplicates: DuplicateFilter) -> Self {
+    pub fn new(
+        session: Arc<Session>,
+        scope: SinkScope,
+        digest: i64,
+        sink: usize,
+        duplicates: DuplicateFilter,
+        discarded_end: Option<i64>,
+    ) -> Self {
         let park_request = Arc::<Notify>::default();
         session.park_requests.lock().insert(sink, park_request.clone());
         let loader = ParkedLoader::new(session.capture.table.clone(), scope);
         let barriers = Mutex::new(Barriers::new());
-        Self { session, sink, digest, loader, duplicates, park_request, barriers, block: Mutex::default() }
+        Self {
+            session,
+            sink,
+            digest,
+            loader,
+            duplicates,
+            discarded_end,
+            park_request,
+            barriers,
+            block: Mutex::default(),
+        }
     }
 
     /// Returns the subscription under the current schema, or `None` once a reload has changed or removed the sink. The
@@ -69,6 +88,16 @@ impl LogFeed {
         }
         let buffer = self.session.buffer.lock();
         Ok(take_batch(block.iter().filter(|event| buffer.progress(self.sink).is_unread(event.id)), limit))
+    }
+
+    /// Returns the ids of those of the events that an operator has discarded.
+    async fn discarded(&self, events: &[Arc<Event>]) -> Result<IdRanges> {
+        match events.first().zip(events.last()).filter(|(first, _)| Some(first.id) < self.discarded_end) {
+            Some((first, last)) => {
+                self.session.capture.stores.journal.discarded(self.sink_id(), first.id..last.id + 1).await
+            }
+            None => Ok(IdRanges::default()),
+        }
     }
 
     /// A replay can bring this sink an event that no sink has read from the log's stream.
@@ -115,6 +144,7 @@ impl Feed for LogFeed {
     async fn read(&self, limit: BatchLimit, may_have_parked: bool) -> Result<(NewEvents, Remainder)> {
         let Session { buffer, capture, .. } = &*self.session;
         let unread = self.unread(limit).await?;
+        let discarded = self.discarded(&unread).await?;
         let claiming = self.session.claims.begin().await;
         let suppressed = claiming.suppressed(capture, &unread).await?;
 
@@ -122,6 +152,7 @@ impl Feed for LogFeed {
         // The unredacted originals are what gets parked, since all sinks share the stored event.
         let mut originals = Vec::new();
         let mut events = Vec::new();
+        let mut filtered_ids = IdRanges::default();
         let mut filtered = 0;
         let mut last = None;
         for original in unread {
@@ -132,8 +163,10 @@ impl Feed for LogFeed {
                 break;
             }
             let mut event = original.clone();
-            let is_skipped =
-                !event.is_for_sinks() || suppressed.contains(&event.id) || self.duplicates.is_duplicate(&event);
+            let is_skipped = !event.is_for_sinks()
+                || suppressed.contains(&event.id)
+                || discarded.contains(event.id)
+                || self.duplicates.is_duplicate(&event);
             let is_wanted = !is_skipped && subscription.admit(&mut event);
             if (last.is_none() || event.is_barrier())
                 && !barriers::may_hand_out(&buffer.lock(), self.sink, is_wanted.then_some(&event), last.is_some())
@@ -152,6 +185,7 @@ impl Feed for LogFeed {
                     break;
                 }
             } else if !is_skipped {
+                filtered_ids.push(event.id..event.id + 1);
                 filtered += 1;
             }
         }
@@ -174,6 +208,7 @@ impl Feed for LogFeed {
 
         let mut buffer = buffer.lock();
         buffer.hand_out(self.sink, originals, last, Instant::now());
+        buffer.mark_filtered(self.sink, &filtered_ids);
         self.session.buffer_changed.notify_one();
         let has_more = buffer.progress(self.sink).next_id() < buffer.end_id();
         Ok((NewEvents { events, parked_keys, filtered }, if has_more { Remainder::Ready } else { Remainder::Nothing }))
@@ -233,8 +268,8 @@ impl Feed for LogFeed {
         self.session.events_available.subscribe()
     }
 
-    fn parked_sinks(&self) -> watch::Receiver<Option<Arc<ParkedSinks>>> {
-        self.session.parked_sinks.subscribe()
+    fn checks(&self) -> watch::Receiver<Option<Arc<SinkChecks>>> {
+        self.session.checks.subscribe()
     }
 
     fn leader_until(&self) -> watch::Receiver<tokio::time::Instant> {

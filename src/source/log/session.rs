@@ -23,8 +23,8 @@ use super::{Candidate, LogCapture, SentTracker, reader, watcher};
 use crate::error::{Error, Result};
 use crate::event::{Event, Lsn};
 use crate::runtime::stall::Task;
-use crate::source::{CaptureSettings, Feed, PARKED_CHECK_INTERVAL, ParkedSinks};
-use crate::store::{JournalCursors, SinkScope, SnapshotRequests};
+use crate::source::{CaptureSettings, Feed, PARKED_CHECK_INTERVAL, SinkChecks};
+use crate::store::{JournalCursors, Millis, SinkScope, SnapshotRequests};
 
 /// The same as a scheduler's limit for new events in memory.
 const BUFFER_CAPACITY: Capacity = Capacity { events: 16_384, bytes: 16 << 20, snapshot_rows: CHUNK.events };
@@ -64,7 +64,7 @@ pub struct Session {
     /// The position before which the server may discard its log.
     pub(super) confirmed: watch::Sender<Lsn>,
     pub(super) requests: watch::Sender<SnapshotRequests>,
-    pub(super) parked_sinks: watch::Sender<Option<Arc<ParkedSinks>>>,
+    pub checks: watch::Sender<Option<Arc<SinkChecks>>>,
     /// When the lease expires, measured from just before its last renewal was sent.
     pub(super) leader_until: watch::Sender<tokio::time::Instant>,
     /// The error that ends the session.
@@ -109,13 +109,13 @@ impl Session {
             checkpoint: watch::Sender::default(),
             confirmed: watch::Sender::default(),
             requests: watch::Sender::default(),
-            parked_sinks: watch::Sender::default(),
+            checks: watch::Sender::default(),
             leader_until: watch::Sender::new(tokio::time::Instant::now()),
             fatal_error: SetOnce::new(),
         });
         let mut tasks = JoinSet::new();
         let (reports, report_receiver) = mpsc::channel(1);
-        tasks.spawn(session.clone().watch_parked_sinks());
+        tasks.spawn(session.clone().check_sinks());
         tasks.spawn(watcher::run(session.clone(), reports));
         tasks.spawn(reader::run(session.clone(), checkpoint, report_receiver));
         Ok((session, tasks))
@@ -130,9 +130,11 @@ impl Session {
         let duplicates =
             DuplicateFilter::load(&*self.capture.stores.retry_store, sink, self.initial_lsn, &self.initial_cursors)
                 .await?;
+        let first_needed = self.capture.stores.checkpoints.cursors().await?.first_needed();
+        let discarded_end = self.capture.stores.journal.discarded_end(first_needed).await?;
         let _no_flush = self.flushing.lock().await;
         let position = self.buffer.lock().attach(sink.id, Instant::now());
-        Ok(Arc::new(LogFeed::new(self.clone(), sink.clone(), digest, position, duplicates)))
+        Ok(Arc::new(LogFeed::new(self.clone(), sink.clone(), digest, position, duplicates, discarded_end)))
     }
 
     /// Call this after dropping a sink's feed. The sink's events go to the journal until another feed is opened.
@@ -141,13 +143,27 @@ impl Session {
         self.buffer_changed.notify_one();
     }
 
-    /// Polls which sinks have parked events, in one query, so that the other sinks need no queries of their own.
-    async fn watch_parked_sinks(self: Arc<Self>) {
+    /// Tells whoever has paused the sink that it has stopped, once its progress is stored. It must have no feed.
+    pub async fn confirm_pause(&self, sink: i64, paused_at: Millis) {
+        let end = self.buffer.lock().end_id();
+        let renewed_after = tokio::time::Instant::now() + self.settings().config.dispatch.lease;
+        self.expedite_flush();
+        // Each checkpoint renews the lease, from a time just after it has taken the sinks' cursors.
+        let mut renewals = self.leader_until.subscribe();
+        while *renewals.borrow_and_update() < renewed_after || self.buffer.lock().first_id() < end {
+            _ = renewals.changed().await;
+        }
+        let controls = &self.capture.table.stores.controls;
+        self.task.retry_forever("confirm a pause", || controls.confirm_pause(sink, paused_at)).await;
+    }
+
+    /// Polls all sinks in one query, so that those without parked events need no queries of their own.
+    async fn check_sinks(self: Arc<Self>) {
         loop {
             let checked_at = tokio::time::Instant::now();
-            let query = || self.capture.table.stores.parked.earliest_due();
-            let earliest_due = self.task.retry_forever("load parked events", query).await;
-            self.parked_sinks.send_replace(Some(Arc::new(ParkedSinks { checked_at, earliest_due })));
+            let query = || self.capture.table.stores.parked.check_sinks();
+            let sinks = self.task.retry_forever("load parked events", query).await;
+            self.checks.send_replace(Some(Arc::new(SinkChecks { checked_at, sinks })));
             tokio::time::sleep(PARKED_CHECK_INTERVAL).await;
         }
     }

@@ -104,10 +104,12 @@ impl StreamPosition {
     }
 
     fn set_state(&mut self, table: &str, state: TableState) {
+        let last_commit = self.checkpoint.sent.commit.micros;
         if self.checkpoint.tables.get(table).is_some_and(|record| record.behind != state.unsent())
             && let Some(record) = self.checkpoint.record_mut(table)
         {
             record.behind = state.unsent();
+            record.behind_since = record.behind.and(record.behind_since.or(last_commit));
         }
         if !matches!(state, TableState::Snapshotting(_)) && self.snapshot.take_if(|it| it.table == table).is_some() {
             self.checkpoint.running_snapshot = None;

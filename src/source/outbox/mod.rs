@@ -21,7 +21,7 @@ use crate::error::Result;
 use crate::event::{Event, Shards};
 use crate::model::subscription::{EventSelector, RenamedFields, Subscription};
 use crate::store::{
-    Acknowledgements, Delivery, DeliveryState, DueQuery, LeaseRequest, Millis, ShardAssignment, SinkLeaseRequest,
+    Acknowledgements, Delivery, DeliveryState, DueQuery, LeaseRequest, ShardAssignment, SinkCheck, SinkLeaseRequest,
     SinkScope,
 };
 use epoch::EnteredEpoch;
@@ -117,8 +117,8 @@ impl PolledSource {
         Ok(self.table.stores.pending.record(epoch, acknowledgements).await?.then_some(()))
     }
 
-    pub async fn earliest_due(&self) -> Result<HashMap<i64, Millis>> {
-        self.table.stores.parked.earliest_due().await
+    pub async fn check_sinks(&self) -> Result<HashMap<i64, SinkCheck>> {
+        self.table.stores.parked.check_sinks().await
     }
 
     /// Reads the leases of these sinks. Since this runs several times a second, it also checks for a new epoch, whose

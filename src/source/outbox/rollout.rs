@@ -50,12 +50,13 @@ fn must_yield(own: &EventSelector, other: &EventSelector, announced: Option<&Ann
     own != other && !own.includes(other) && (other.includes(own) || is_latest)
 }
 
-/// Returns a sink's leases. A lease that must give up its shards to another subscription is marked as leaving.
-pub fn assignments(Subscribers { leases, announced }: &Subscribers) -> Vec<ShardAssignment> {
+/// Returns a sink's leases. A lease is marked as leaving if it must give up its shards, to another subscription or for
+/// a pause.
+pub fn assignments(Subscribers { leases, announced, is_paused }: &Subscribers) -> Vec<ShardAssignment> {
     let staying = || leases.iter().filter(|(lease, _)| lease.is_live && !lease.is_leaving).flat_map(|(_, it)| it);
     let has_to_yield = |own: &EventSelector| staying().any(|other| must_yield(own, other, announced.as_ref()));
     let assignment = |(lease, selector): &(ShardAssignment, Option<EventSelector>)| ShardAssignment {
-        is_leaving: lease.is_leaving || selector.as_ref().is_some_and(has_to_yield),
+        is_leaving: lease.is_leaving || *is_paused || selector.as_ref().is_some_and(has_to_yield),
         ..lease.clone()
     };
     leases.iter().map(assignment).collect()

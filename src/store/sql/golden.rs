@@ -114,20 +114,25 @@ fn all_statements<D: Dialect>(render: fn(Query<D>) -> String) -> String {
     show!("record", sql: lock_events(ids), store_deliveries(5, &[Delivery::new(1, keys[0], DeliveryState::Waiting)]),
         store_summaries(&[(1, "101".into())]), mark_dispatched(ids), mark_dead(ids), raise_attempts(ids),
         delete_obsolete_deliveries(&[5], ids), recorded_events_after(9));
-    show!("parking", sql: parked_keys(&[(sink, keys[0])]), earliest_due(), due_queue_heads(sink, 0..=9, (5, &[]), 100),
+    show!("parking", sql: parked_keys(&[(sink, keys[0])]), check_sinks(), due_queue_heads(sink, 0..=9, (5, &[]), 100),
         queue_ends(5, keys, 8), queues(sink, &[(-3, 9)]), queue_ends_behind_replays(5, keys, 8),
         queues_behind_replays(5, &[(-3, 9)]), next_due_time(5, 9), make_queue_heads_due(5, true, Some(keys)),
         make_queue_heads_due(5, false, None), recheck_holds(ids));
     show!(* "supersessions", sql: keys_with_dead_letters(5, 100), supersedable_by_key(5, &[[-3, 9]]));
     show!("supersessions", sql: supersede_all_dead_letters(), store_uncovered(5, ids, "[]"), later_events(5, ids));
     show!("sinks", sql: registered_sinks(), sink_presence(), lock_sinks(), lock_active_sinks(ids), register_sink(sink),
-        assign_slot(5, 0), announcements(Announced::Subscription { sink: 5 }), mark_unserved(ids, true),
+        mark_added(5, None), assign_slot(5, 0, 1), announcements(Announced::Subscription { sink: 5 }), mark_unserved(ids, true),
         store_announcement(Announced::Emitting { deployment: "" }, "{}"), mark_retiring(5), mark_retired(ids),
         retiring_or_removable_sinks(), delete_removable_sinks(ids));
     show!("leases", sql: subscribers(ids), live_leases(), leased_shards(ids), lock_leases(&[(5, 4)], Lock::Key),
         store_leases(owner, &[LeaseWrite { key: (5, 4), shards: 1, is_leaving: false, subscription: None }], ttl),
         lock_all_leases(), evict_leases(&[5], &[4], &[8]), delete_leases(&[(5, 4)]), delete_leases_of_sink(5));
-    show!("admin", sql: backlog(5, tenant), held_totals(None), dead_groups(None, 9, 20), unread_ids(unread, 100),
+    show!("controls", sql: pause_sink(5, "ann"), resume_sink(5, Some("ann")), confirm_pause(5, 9), mark_retried(5),
+        backing_off(5, 1, 9), skip_backoff(5, ids, 9), extend_reservation(5, ttl, ttl), reserved_for(5));
+    show!("dispositions", sql: insert_dispositions(&[vec![Value::Int(0), Value::text("[]")]], Some("ann"), 3),
+        dispositions_in(ids, true), last_discarded_bucket(1), first_bucket(1), empty_buckets(1..3),
+        delete_dispositions(ids));
+    show!("admin", sql: backlog(5, tenant), blocked_by_dead(5, None), held_totals(None), dead_groups(None, 9, 20), unread_ids(unread, 100),
         next_ids(&IdSet::Queue { sink: 5, key: keys[0], is_dead: false }, IdCursor::Above(1), 100),
         filtered_rows(&EventFilter { is_dead: true, ..EventFilter::default() }, IdCursor::Below(9), limit), event_progress(ids),
         full_delivery_rows(ids), mark_replayed(5, ids, true), orphans(5, Some("gone")), delete_deliveries(5, ids),
@@ -165,6 +170,8 @@ fn all_statements<D: Dialect>(render: fn(Query<D>) -> String) -> String {
         error: None,
         spilled: &[],
         cursors: &JournalCursors::default(),
+        buffered: &Default::default(),
+        dispositions: &[],
         index_writes: &[],
         set_writes: &[],
         sinks: None,
@@ -172,13 +179,13 @@ fn all_statements<D: Dialect>(render: fn(Query<D>) -> String) -> String {
     let entry = Some(IndexEntry { parents: vec![3], row: "[]".into() });
     let writes = &[Arc::new(IndexWrite { key: IndexKey { index: 1, row: "a".into() }, entry })];
     show!("leadership", sql: insert_slot_if_missing(""), leader(), check_leadership(4), renew_leadership(4, ttl),
-        acquire_leadership(4, owner, "", false, ttl), resign_leadership(4));
-    show!("checkpoints", sql: store_checkpoint(4, checkpoint, "{}", ttl), store_first_checkpoint("", "{}"),
+        acquire_leadership(4, owner, "", false, ttl), resign_leadership(4), end_expired_leadership());
+    show!("checkpoints", sql: store_checkpoint(4, checkpoint, ["{}"; 2], ttl), buffered_events(), store_first_checkpoint("", "{}"),
         slot_column("cursors"), amend_checkpoint("old", "new"), replace_checkpoint(None), lock_snapshot_requests(),
         store_snapshot_requests("{}"));
     let header = &BlockHeader { ids: 1..=9, time: None, kept_at: None };
     show!("journal", sql: insert_block_part(3, header, 0, "AA".into()), block_parts(3, 1, true), block_time(1),
-        kept_blocks(IdCursor::Below(9), Some(1), 100), event_schemas(ids), max_journal_id(),
+        listed_blocks(IdCursor::Below(9), Some(1), 5, 100), empty_buckets(1..3), event_schemas(ids), max_journal_id(),
         prunable_blocks(1..9, false, 100), delete_blocks(ids), insert_event_schema(1, "{}"));
     show!("retry store", sql: insert_parked_events(&[]), pending_rows(ids, 1000), forget_log_positions(),
         parked_since(5, Lsn(9)), parked_from_id(5, 9), any_blocking_event_before(sink, "orders", 9), make_due(5, ids),

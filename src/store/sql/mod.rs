@@ -151,6 +151,7 @@ fn event_stores<D: Driver>(table: Arc<SqlEvents<D>>) -> EventStores {
         supersessions: table.clone(),
         registry: table.clone(),
         leases: table.clone(),
+        controls: table.clone(),
         admin: table,
     }
 }

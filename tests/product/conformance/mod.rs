@@ -2,12 +2,16 @@
 
 mod audit;
 mod backlogs;
+#[macro_use]
+pub mod captures;
 mod cascades;
 mod child_tables;
 pub mod delivery;
 mod encryption;
+mod event_states;
 mod events;
 mod generated_columns;
+mod health;
 mod hidden_values;
 mod history;
 mod holds;
@@ -20,6 +24,7 @@ mod many_sinks;
 mod migrations;
 mod operating;
 mod orphans;
+mod pausing;
 mod policies;
 mod reads;
 pub mod relays;

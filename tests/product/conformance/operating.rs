@@ -117,7 +117,7 @@ async fn delivered_events_are_replayed_in_order_with_their_ids(engine: Engine) {
     let app = counters(engine, &settings).await;
     app.db.add_events(1500, "n % 3", 0).await;
     let first = app.events().await;
-    assert_eq!(replay(&app, "--since 1h --sink hook"), "replayed 1500 events\n");
+    assert_eq!(replay(&app, "--since 1h --sink hook"), "replayed 1400 events\n100 outside the sink's subscription\n");
     app.await_delivery().await;
     let mut again = app.receiver.take_accepted();
     assert_ordered(&again);
@@ -158,8 +158,11 @@ async fn held_suppressed_and_compensated_events_are_never_replayed(engine: Engin
     app.db.await_count("__outbox WHERE dispatched_at IS NOT NULL", 2).await;
     assert_eq!((ids(&app.receiver.take_accepted()), &app.json("status")["held"]), (vec![1, 4], &json!(1)));
 
-    assert_contains(&app.fail(&["events", "replay", "--id", "1,2,3"]), &["held, suppressed or compensated"]);
-    assert_eq!(replay(&app, "--since 1h"), "replayed 1 event\n");
+    assert_contains(
+        &app.fail(&["events", "replay", "--id", "1,2,3"]),
+        &["1 held by a change set; 2 suppressed or compensated"],
+    );
+    assert_contains(&replay(&app, "--since 1h"), &["replayed 1 event\n", "1 held"]);
     app.db.await_count("__outbox WHERE dispatched_at IS NOT NULL", 2).await;
     assert_eq!(ids(&app.receiver.take_accepted()), [4]);
 }

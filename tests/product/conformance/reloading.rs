@@ -30,6 +30,26 @@ async fn sighup_takes_new_rules_and_sinks(engine: Engine) {
     assert_eq!(app.payloads().await, json!([{"id": 1, "n": 1}, {"id": 1}]));
 }
 
+#[tokio::test]
+async fn a_secret_file_is_read_again_at_each_reload() {
+    let project = Project::new(Engine::Sqlite, COUNTERS, EMIT_ALL).await;
+    let project = project.with("sinks.hook.headers.Authorization = 'Bearer ${file:a token}'");
+    assert_contains(&project.fail(&["check"]), &["cannot read `a token`", "afterword.toml:"]);
+    project.write("a token", "\u{feff}first-secret\r\n");
+    let mut app = project.serve().await;
+    app.write_one("counters(insert: {})").await;
+    app.receiver.await_requests(1, |request| request.header("authorization") == "Bearer first-secret").await;
+
+    app.write("a token", "second-secret\n");
+    assert!(app.reload().await);
+    app.write_one("counters(insert: {})").await;
+    app.receiver.await_requests(1, |request| request.header("authorization") == "Bearer second-secret").await;
+    app.write("a token", &"x".repeat(2 << 20));
+    assert!(!app.reload().await);
+    assert_contains(&app.log(), &["larger than 1 MiB"]);
+    assert!(["first-secret", "second-secret"].iter().all(|secret| !app.log().contains(secret)));
+}
+
 async fn reloads_under_load_repeat_and_reorder_nothing(engine: Engine) {
     let mut app = counters(engine, "").await;
     for _ in 0..5 {

@@ -38,7 +38,7 @@ async fn a_superseded_dead_letter_is_sent_only_on_request(engine: Engine) {
 
     let operator = json!({"sub": "olga", "roles": ["operator"]});
     let target = json!({"capture": "__outbox", "sink": "hook", "rows": [1, 2]});
-    assert_eq!(app.console(&operator, "delivery.replay", target).await.ok_json(), 0);
+    assert_eq!(app.console(&operator, "delivery.replay", target).await.ok_json()["applied"], 0);
     second.accept_all();
     second.take_accepted();
     assert_contains(&replay(&app, "--dead"), &["replayed 3 events\n", "2 superseded", "--superseded"]);
@@ -48,7 +48,10 @@ async fn a_superseded_dead_letter_is_sent_only_on_request(engine: Engine) {
     app.receiver.refuse(400, |request| request.has_id("2"));
     assert_eq!(replay(&app, "--dead --superseded"), "replayed 2 events\n");
     assert_eq!(ids(&app.events().await), [1]);
-    assert_contains(&replay(&app, "--id 2 --sink hook"), &["replayed 0 events\n", "1 superseded"]);
+    assert_contains(
+        &app.fail(&["events", "replay", "--id", "2", "--sink", "hook"]),
+        &["nothing was replayed: 1 superseded"],
+    );
 }
 
 async fn the_columns_that_no_later_event_covered_are_still_sent(engine: Engine) {

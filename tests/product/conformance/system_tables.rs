@@ -159,7 +159,7 @@ async fn an_outbox_that_is_used_again_puts_no_older_state_over_the_other_ones(en
 
     app.set_rules(EMIT_ALL);
     app.restart().await;
-    assert_contains(&app.succeed(&["events", "replay", "--dead"]), &["superseded"]);
+    assert_contains(&app.fail(&["events", "replay", "--dead"]), &["superseded"]);
     app.write_one("counters(update: {id: 1, n: 2})").await;
     assert!(ids(&app.receiver.await_accepted(1).await)[0] > earlier);
 }

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{add_note, await_answer, operator, pluck, project, write};
-use crate::support::{Answer, App, COUNTERS, EMIT_ALL, Engine, Project};
+use crate::support::{Answer, App, COUNTERS, EMIT_ALL, Engine, Project, assert_contains};
 
 on_every_database!(
     a_tenant_sees_and_touches_only_its_own,
@@ -11,8 +11,9 @@ on_every_database!(
     a_timeline_says_what_blocks_each_event,
     a_search_goes_in_bounded_steps_and_misses_nothing,
     relayed_events_keep_to_their_tenant,
+    a_tenant_knows_and_controls_only_its_own_sinks,
 );
-on!(logged_events_keep_to_their_tenant, postgres Postgres, mysql Mysql);
+on_every_log!(logged_events_keep_to_their_tenant, a_search_covers_every_capture);
 
 /// `acme` and `ACME` each have one dead letter at `hook`, with the keys `1` and `2`.
 async fn assert_tenants_are_apart(app: &App) {
@@ -39,9 +40,9 @@ async fn assert_tenants_are_apart(app: &App) {
         [&overview["instances"], &overview["log"], &overview["sinks"][0]["activity"]].iter().all(|it| it.is_null())
     );
     for action in ["replay", "discard"] {
-        assert_eq!(ask(acme, action, by_row.clone()).await.ok_json(), 0);
+        assert_eq!(ask(acme, action, by_row.clone()).await.ok_json()["applied"], 0);
     }
-    assert_eq!(ask(acme, "discard", whole.clone()).await.ok_json(), 1);
+    assert_eq!(ask(acme, "discard", whole.clone()).await.ok_json()["applied"], 1);
     assert_eq!(pluck(&ask(None, "events", whole).await.ok_json()["events"], "key"), json!(["2"]));
 }
 
@@ -112,15 +113,15 @@ async fn dead_letters_are_grouped_and_resolved_by_cause(engine: Engine) {
     let mut stale = causes[0].clone();
     stale["events"] = 1.into();
     assert_eq!(app.console(&operator(None), "delivery.discard", whole(&stale)).await.status, 409);
-    assert_eq!(ask("delivery.discard", whole(&causes[0])).await, 2);
-    assert_eq!(ask("delivery.replay", whole(&causes[1])).await, 1);
+    assert_eq!(ask("delivery.discard", whole(&causes[0])).await["applied"], 2);
+    assert_eq!(ask("delivery.replay", whole(&causes[1])).await["applied"], 1);
     assert_eq!(app.changes().await, ["notes.insert b"]);
     assert_eq!(pluck(&ask("delivery.events", json!({"state": "dead"})).await["events"], "key"), json!(["d"]));
 
     // A dead letter whose outbox row is gone is discarded only with its own cause.
     app.db.run("DELETE FROM __outbox WHERE dead").await;
-    assert_eq!(ask("delivery.discard", whole(&causes[1])).await, 0);
-    assert_eq!(ask("delivery.discard", whole(&ask("delivery.causes", json!({})).await[0])).await, 1);
+    assert_eq!(ask("delivery.discard", whole(&causes[1])).await["applied"], 0);
+    assert_eq!(ask("delivery.discard", whole(&ask("delivery.causes", json!({})).await[0])).await["applied"], 1);
 }
 
 async fn a_timeline_says_what_blocks_each_event(engine: Engine) {
@@ -148,14 +149,18 @@ async fn a_timeline_says_what_blocks_each_event(engine: Engine) {
     let events =
         await_answer(&app, "delivery.timeline", key, |it| it.to_string().contains("HTTP 503")).await["events"].take();
     let behind = |state| json!({"kind": "behind", "id": 1, "row": 1, "state": state});
-    let blocked_reasons = json!({"hook": behind("dead"), "down": behind("retrying"), "picky": {"kind": "filtered"}});
-    assert_eq!(pluck(&events, "hindrances"), json!([blocked_reasons, {"picky": {"kind": "filtered"}}]));
+    let blocked_reasons = json!({"hook": behind("dead"), "down": behind("retrying")});
+    assert_eq!(pluck(&events, "hindrances"), json!([blocked_reasons, {}]));
+    assert_eq!(pluck(&events[0]["sinks"], "state"), json!(["pending", "pending", "filtered"]));
     let ask = async |call, input| app.console(&operator(None), call, input).await.ok_json();
     assert_eq!(ask("delivery.event", json!({"rows": [2]})).await["events"][0]["hindrances"], blocked_reasons);
     let held = ask("delivery.events", json!({"state": "held"})).await["events"].take();
     assert_eq!((pluck(&held, "id"), pluck(&held, "change_set")), (json!([3]), json!([1])));
 
-    let failing = ask("delivery.overview", json!({})).await["findings"][0].take();
+    let findings = ask("delivery.overview", json!({})).await["findings"].take();
+    let [failing, blocked] = [&findings[0], &findings[1]];
+    assert_eq!(blocked["what"], "hook has 1 event waiting behind dead letters");
+    assert_contains(blocked["advice"].as_str().unwrap(), &["Replay or discard the dead letters"]);
     assert_eq!([&failing["what"], &failing["error"]], ["down is failing on 1 event", "HTTP 503 Service Unavailable"]);
 }
 
@@ -182,4 +187,71 @@ async fn a_search_goes_in_bounded_steps_and_misses_nothing(engine: Engine) {
     assert_eq!(search(json!({"table": "other.things", "state": "pending"})).await, [5]);
     assert_eq!(search(json!({"id": "5"})).await, [5]);
     assert!(search(json!({"state": "delivered"})).await.is_empty());
+}
+
+async fn a_tenant_knows_and_controls_only_its_own_sinks(engine: Engine) {
+    let project = project(engine).await;
+    let url = &project.receiver.url;
+    let sinks = format!(
+        "sinks.ours = {{ type = 'webhook', url = '{url}', tenant = 'acme' }}
+         sinks.globex-1 = {{ type = 'webhook', url = '{url}', tenant = 'globex' }}
+         sinks.globex-2 = {{ type = 'webhook', url = '{url}', filter = \"tenant == 'globex' && op == 'insert'\" }}"
+    );
+    let app = project.with(&sinks).serve().await;
+    add_note(&app, "acme", "a").await;
+    app.await_delivery().await;
+    app.succeed(&["sinks", "pause", "globex-1"]);
+    let ask = async |call: &str, input| app.console(&operator(Some("acme")), call, input).await;
+    for (call, input) in [
+        ("session", json!({})),
+        ("delivery.overview", json!({})),
+        ("delivery.events", json!({})),
+        ("delivery.event", json!({"rows": [1]})),
+        ("delivery.timeline", json!({"table": "notes", "key": "a"})),
+    ] {
+        let answer = ask(call, input).await.text;
+        assert!(answer.contains("ours") && !answer.contains("globex"), "{call}: {answer}");
+    }
+    for call in ["delivery.events", "delivery.resume"] {
+        let answer = ask(call, json!({"sink": "globex-1"})).await;
+        assert!(answer.status == 404 && !answer.text.contains("globex-2"), "{}", answer.text);
+    }
+    assert_eq!(ask("delivery.pause", json!({"sink": "hook"})).await.status, 403);
+    ask("delivery.pause", json!({"sink": "ours"})).await.ok_json();
+    let sinks = ask("delivery.overview", json!({})).await.ok_json()["sinks"].take();
+    assert_eq!(
+        ["name", "health", "may_control"].map(|it| pluck(&sinks, it)),
+        [json!(["hook", "ours"]), json!(["healthy", "paused"]), json!([false, true])]
+    );
+}
+
+async fn a_search_covers_every_capture(engine: Engine) {
+    let schema = "CREATE TABLE items (id integer PRIMARY KEY, n integer); CREATE TABLE counters (id {key}, n integer);
+        CREATE TABLE outbox (id {key}, aggregate_id text, type text, payload text)";
+    let project = crate::log::logged(engine, schema, "").await;
+    project.set_rules(
+        "items { capture: log; emit-events: insert } counters { emit-events: insert } outbox { relay: poll }",
+    );
+    let app = project.with("dispatch.max-attempts = 1").serve().await;
+    app.receiver.refuse(400, |_| true);
+    app.db.add_events(60, "7", 0).await;
+    app.db.run("INSERT INTO items VALUES (7, 1); INSERT INTO outbox (aggregate_id, payload) VALUES ('7', '{}')").await;
+    app.await_dead(62).await;
+    let search = async |mut input: Value| {
+        let mut events = Vec::new();
+        while input.get("before").is_none_or(|before| !before.is_null()) {
+            let mut found = app.console(&operator(None), "delivery.events", input.clone()).await.ok_json();
+            events
+                .extend(found["events"].as_array().unwrap().iter().map(|it| format!("{} {}", it["capture"], it["id"])));
+            input["before"] = found["next"].take();
+        }
+        assert_eq!(std::collections::HashSet::<&String>::from_iter(&events).len(), events.len());
+        events
+    };
+    assert_eq!(search(json!({"key": "7 "})).await.len(), 62);
+    assert_eq!(search(json!({"state": "dead"})).await.len(), 62);
+    let logged = app.json("events list --table items")[0]["id"].take();
+    assert_eq!(search(json!({ "id": logged })).await.len(), 1);
+    let mistyped = app.console(&operator(None), "delivery.events", json!({"table": "itmes"})).await.ok_json();
+    assert_contains(mistyped["hint"].as_str().unwrap(), &["did you mean", "items`"]);
 }

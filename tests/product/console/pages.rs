@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::{add_note, operator, project, signed_in, visit, write};
 use crate::support::Engine::{Postgres, Sqlite};
-use crate::support::{App, Browser, EMIT_ALL, Process, Project, eventually};
+use crate::support::{Answer, App, Browser, EMIT_ALL, Process, Project, eventually};
 
 const MARKUP: &str = "<img src=x onerror=alert(1)><b>bold</b>";
 
@@ -155,5 +155,64 @@ async fn the_demo_links_to_a_console_with_something_on_each_page_that_fits_a_pho
         browser.await_text(&[shown]).await;
         assert_eq!(browser.evaluate("document.documentElement.scrollWidth").await, 360, "{page}");
     }
+    assert_eq!(browser.page_errors().await, [""; 0]);
+}
+
+#[tokio::test]
+async fn the_pages_follow_delivery_and_an_operator_pauses_resumes_and_retries() {
+    let slow = "sinks.hook = { backoff-floor = '1h', backoff-ceiling = '1h' }";
+    let app = project(Sqlite).await.with(slow).serve().await;
+    let browser = signed_in(&app, &operator(None)).await;
+    browser.press("Pause").await;
+    browser.await_text(&["Pause: hook?"]).await;
+    browser.press("Pause").await;
+    browser.await_text(&["Paused hook", "hook was paused by olga"]).await;
+    app.receiver.refuse(503, |_| true);
+    add_note(&app, "acme", "a").await;
+    let update = r#"('main.notes', 'update', '{"id": "a"}')"#;
+    app.db.run(&format!("INSERT INTO __outbox (aggregate, op, payload) VALUES {}", [update; 129].join(", "))).await;
+    visit(&browser, &app, "event?row=1", &["The sink is paused"]).await;
+    browser.press("Overview").await;
+    for _button_and_dialog in 0..2 {
+        browser.press("Resume").await;
+    }
+    browser.await_text(&["hook is failing on 1 event"]).await;
+
+    visit(
+        &browser,
+        &app,
+        "timeline?table=notes&key=a",
+        &["Event 50 ", "More events of this key may be missing here", "Event 81 "],
+    )
+    .await;
+    browser.press("Look further back").await;
+    browser.await_text(&["Event 51 ", "Event 80 "]).await;
+    visit(&browser, &app, "events?table=noets", &["did you mean main.notes"]).await;
+
+    visit(&browser, &app, "event?row=1", &["Retrying", "Backing off"]).await;
+    app.receiver.refuse(400, |request| request.has_id("2"));
+    app.succeed(&["sinks", "retry", "hook"]);
+    browser.await_text(&["Delivered"]).await;
+
+    visit(&browser, &app, "dead", &["1 event at hook", "HTTP 400"]).await;
+    app.receiver.answer(|_| Answer::Hang);
+    app.succeed(&["events", "replay", "--dead", "--superseded"]);
+    browser.await_text(&["No dead letters"]).await;
+    app.receiver.refuse(422, |request| request.has_id("2"));
+    browser.await_text(&["1 event at hook", "HTTP 422"]).await;
+    browser.press("Discard all").await;
+    browser.press("Discard").await;
+    browser.await_text(&["No dead letters"]).await;
+    visit(&browser, &app, "event?row=2", &["Discarded", "Given up by olga"]).await;
+
+    app.receiver.refuse(503, |_| true);
+    add_note(&app, "acme", "b").await;
+    visit(&browser, &app, "events?key=b%20", &["Retrying"]).await;
+    app.receiver.accept_all();
+    browser.press("Overview").await;
+    for _button_and_dialog in 0..2 {
+        browser.press("Retry now").await;
+    }
+    browser.await_text(&["All is well"]).await;
     assert_eq!(browser.page_errors().await, [""; 0]);
 }

@@ -4,13 +4,15 @@ import { act, confirm, perform } from "./actions.js";
 import { call } from "./api.js";
 import { captureName } from "./delivery.js";
 import { badge, button, code, empty, h, heading, muted, notice, relative, table } from "./dom.js";
-import { eventLink, keyLink, search } from "./events.js";
+import { eventLink, keyLink } from "./events.js";
+import { poll } from "./poll.js";
+import { Search } from "./search.js";
 import { Selection } from "./selection.js";
 import { count, plain, sentence } from "./words.js";
 
 /**
  * @import { Exact, Visit } from "./api.js"
- * @import { Found } from "./delivery.js"
+ * @import { Entry } from "./delivery.js"
  * @typedef {{ capture: string, sink: string, error: string, events: number, newest: Exact, is_removed: boolean,
  *   is_own: boolean, blocks_keys: boolean }} Cause
  * @typedef {{ capture: string, sink: string, error?: string, state?: string, rows?: Exact[],
@@ -26,18 +28,22 @@ export async function replayOrDiscard(verb, targets, expected, refresh) {
   const isReplay = verb === "replay";
   const effect = isReplay
     ? `Each goes to ${sinks} again with its id. A dead letter stays if a later event of its row has superseded it.`
-    : `They are given up for ${sinks}, and count as delivered from then on.`;
+    : `They are given up for ${sinks}, and show as discarded from then on.`;
   const label = isReplay ? "Replay" : "Discard";
   const details = [h("p", {}, effect)];
   if (!(await confirm({ question: `${label} ${what}?`, details, verb: label, isDangerous: !isReplay }))) return;
   await perform({ refresh }, async () => {
     let done = 0;
-    for (const target of targets) done += await act(`delivery.${verb}`, target);
+    const reasons = [];
+    for (const target of targets) {
+      /** @type {{ applied: number, reasons: string[] }} */
+      const counts = await act(`delivery.${verb}`, target);
+      done += counts.applied;
+      reasons.push(...counts.reasons);
+    }
     const text = `${label}ed ${count(done, "event")}.`;
     if (done >= expected) return { tone: "good", text };
-    const others = isReplay
-      ? "The others are superseded by later events, were taken back, or have changed meanwhile."
-      : "The others have changed meanwhile.";
+    const others = reasons.length > 0 ? `Left out: ${reasons.join("; ")}.` : "The others have changed meanwhile.";
     return { tone: "warn", text: `${text} ${others}` };
   });
 }
@@ -56,8 +62,8 @@ async function letters({ capture, sink, error, is_own, is_removed }, { signal, r
   ]);
   selection.buttons[0].hidden = is_removed;
   const list = table(["", "Event", "Written", "Table", "Key", "Attempts", ""]);
-  const onPage = (/** @type {Found} */ { events }) => {
-    for (const event of events) {
+  const show = (/** @type {Entry[]} */ events) => {
+    for (const event of events.slice(list.body.rows.length)) {
       const actions = h(
         "div",
         { class: "actions" },
@@ -66,24 +72,17 @@ async function letters({ capture, sink, error, is_own, is_removed }, { signal, r
       );
       const box = is_own && selection.box(event.row, `event ${plain(event.id)}`);
       const attempts = `${event.sinks[0]?.attempts ?? "–"}`;
-      list.add([
-        box,
-        eventLink(capture, event),
-        relative(event.created_at),
-        event.table,
-        keyLink(capture, event),
-        attempts,
-        actions,
-      ]);
+      list.add([box, eventLink(event), relative(event.created_at), event.table, keyLink(event), attempts, actions]);
     }
-    return events.length;
   };
-  const footer = await search("delivery.events", { capture, sink, error }, signal, onPage);
-  return h("div", {}, is_own && selection.bar, list.element, footer);
+  // The page renders a cause again when it changes, so this list only grows.
+  const search = new Search("delivery.events", { capture, sink, error }, signal, show);
+  await search.start({ follows: false });
+  return h("div", {}, is_own && selection.bar, list.element, search.footer);
 }
 
 /** @param {Cause} cause @param {Visit} visit @param {boolean} isOpen */
-async function group(cause, visit, isOpen) {
+function group(cause, visit, isOpen) {
   const resolve = (/** @type {"replay" | "discard"} */ verb) => () =>
     replayOrDiscard(verb, [whole(cause)], cause.events, visit.refresh);
   const source = (visit.session.delivery?.captures.length ?? 0) > 1 ? ` · ${captureName(cause.capture)}` : "";
@@ -108,27 +107,44 @@ async function group(cause, visit, isOpen) {
   );
   const details = h("details", { open: isOpen }, h("summary", {}, "Events"));
   const load = async () => details.append(await letters(cause, visit).catch((error) => notice("bad", sentence(error))));
-  if (isOpen) await load();
+  if (isOpen) load();
   else details.addEventListener("toggle", load, { once: true });
   return h("article", { class: "card cause" }, h("div", { class: "bar" }, about, actions), details);
 }
 
-/** @param {Visit} visit */
-export async function deadLetters(visit) {
-  /** @type {Cause[]} */
-  const causes = await call("delivery.causes", {}, visit.signal);
+/** @param {Cause[]} causes @param {Visit} visit */
+function replayAllButton(causes, { refresh }) {
   const live = causes.filter((cause) => cause.is_own && !cause.is_removed);
   const total = live.reduce((sum, cause) => sum + cause.events, 0);
-  const all =
-    live.length > 1 &&
-    button("Replay every cause", () => replayOrDiscard("replay", live.map(whole), total, visit.refresh));
-  return [
-    heading("Dead letters", "Events that ran out of attempts, grouped by their last error.", all),
-    causes.length === 0 &&
-      empty(
-        "No dead letters",
-        "An event that a sink keeps refusing ends up here, and stays until you replay or discard it.",
-      ),
-    ...(await Promise.all(causes.map((cause, at) => group(cause, visit, at === 0)))),
-  ];
+  return live.length > 1
+    ? button("Replay every cause", () => replayOrDiscard("replay", live.map(whole), total, refresh))
+    : "";
+}
+
+/** @param {Visit} visit */
+export async function deadLetters(visit) {
+  const [all, content] = [h("span"), h("div", { class: "page" })];
+  /** Each cause that is shown, by its capture, sink and error. @type {Map<string, { json: string, card: HTMLElement }>} */
+  let shown = new Map();
+  /** @param {Cause} cause @param {number} at @returns {[string, { json: string, card: HTMLElement }]} */
+  const render = (cause, at) => {
+    const [key, json] = [JSON.stringify([cause.capture, cause.sink, cause.error]), JSON.stringify(cause)];
+    const earlier = shown.get(key);
+    // A card with a selection stays, so that new dead letters do not clear it.
+    if (earlier && (earlier.json === json || earlier.card.querySelector(":checked"))) return [key, earlier];
+    const isOpen = earlier ? earlier.card.querySelector("details[open]") !== null : at === 0;
+    return [key, { json, card: group(cause, visit, isOpen) }];
+  };
+  const none = "An event that a sink keeps refusing ends up here, and stays until you replay or discard it.";
+  await poll({
+    signal: visit.signal,
+    load: () => call("delivery.causes", {}, visit.signal),
+    show: (/** @type {Cause[]} */ causes) => {
+      shown = new Map(causes.map(render));
+      all.replaceChildren(replayAllButton(causes, visit));
+      content.replaceChildren(...[...shown.values()].map((it) => it.card));
+      if (causes.length === 0) content.append(empty("No dead letters", none));
+    },
+  });
+  return [heading("Dead letters", "Events that ran out of attempts, grouped by their last error.", all), content];
 }

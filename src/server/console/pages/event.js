@@ -1,17 +1,19 @@
 // The pages for one event and for one key's timeline. Both show the delivery status at each sink, and its reason.
 
-import { call, exact } from "./api.js";
+import { call, exact, hasCode } from "./api.js";
 import { replayOrDiscard } from "./dead.js";
 import { EVENT_STATES, captureName } from "./delivery.js";
 import { badge, button, code, empty, facts, h, heading, link, muted, relative, table } from "./dom.js";
-import { eventLink, keyLink, search } from "./events.js";
+import { eventLink, keyLink } from "./events.js";
+import { patch, poll } from "./poll.js";
+import { Search } from "./search.js";
 import { calendar, count, plain } from "./words.js";
 
 /** @import { Visit } from "./api.js" */
 /** @import { Delivery, Entry, Found } from "./delivery.js" */
 /** @import { Child } from "./dom.js" */
 
-/** The timeline's first step already returns all of a key's failed and held events, so it need not scan far. */
+/** The timeline's first step already returns the first of a key's failed and held events, so it need not scan far. */
 const MAX_SCAN = 50_000;
 
 /** @param {Entry} event */
@@ -19,16 +21,17 @@ function setLink({ change_set }) {
   return change_set !== null && link("set", { id: plain(change_set) }, `change set ${plain(change_set)}`);
 }
 
-/** @param {string} capture @param {Entry} event @param {Delivery} sink @returns {[Child, Child[]]} */
-function statusAt(capture, event, { name, state, next_try }) {
+/** @param {Entry} event @param {Delivery} sink @returns {[Child, Child[]]} */
+function statusAt(event, { name, state, next_try, discarded_at, discarded_by }) {
   const blockedBy = Object.hasOwn(event.hindrances, name) ? event.hindrances[name] : null;
   if (blockedBy?.kind === "filtered") {
-    return [badge(["Filtered out", "calm"]), ["It is outside this sink's subscription, as that is now."]];
+    return [badge(EVENT_STATES[state]), ["It will be filtered out, since it is outside this sink's subscription."]];
   }
+  if (blockedBy?.kind === "paused") return [badge(["Waiting", "wait"]), ["The sink is paused."]];
   if (blockedBy?.kind === "behind") {
     return [
       badge(["Waiting", "wait"]),
-      ["Behind event ", eventLink(capture, blockedBy), `, which is ${blockedBy.state}.`],
+      ["Behind event ", eventLink({ ...blockedBy, capture: event.capture }), `, which is ${blockedBy.state}.`],
     ];
   }
   /** @type {Record<string, Child[]>} */
@@ -38,26 +41,27 @@ function statusAt(capture, event, { name, state, next_try }) {
     held: ["Held by ", setLink(event) || "a change set", " until that is approved or its window closes."],
     dead: ["It is not sent again unless you replay it."],
     suppressed: ["It was never sent, since ", setLink(event) || "its change set", " was taken back."],
-    delivered: event.state === "delivered" && event.attempts > 0 ? ["Accepted, or discarded as a dead letter."] : [],
+    delivered: [],
+    filtered: ["It was not sent, since it was outside this sink's subscription."],
+    discarded: [`Given up${discarded_by ? ` by ${discarded_by}` : ""}, ${calendar(discarded_at ?? "")}.`],
+    "before-sink": ["It was not sent, since it was written before this sink was added."],
   };
   return [badge(EVENT_STATES[state]), reasons[state]];
 }
 
-/** @param {Visit} visit */
-export async function event({ query, signal, refresh }) {
-  /** @type {Found} */
-  const found = await call("delivery.event", { capture: query.capture, rows: [exact(query.row ?? "")] }, signal);
-  const [capture, event] = [found.capture, found.events[0]];
+/** @param {Entry} event @param {Visit["refresh"]} refresh */
+function eventSections(event, refresh) {
+  const { capture } = event;
   const sinks = table(["Sink", "State", "Failed attempts", "Last error", ""]);
   for (const sink of event.sinks) {
-    const [state, reason] = statusAt(capture, event, sink);
+    const [state, reason] = statusAt(event, sink);
     const act = (/** @type {"replay" | "discard"} */ verb) => () =>
       replayOrDiscard(verb, [{ capture, sink: sink.name, state: sink.state, rows: [event.row] }], 1, refresh);
     const actions = h(
       "div",
       { class: "actions" },
-      ["dead", "delivered"].includes(sink.state) && button("Replay", act("replay")),
-      sink.state === "dead" && button("Discard", act("discard"), "danger"),
+      event.replayable_at.includes(sink.name) && button("Replay", act("replay")),
+      event.discardable_at.includes(sink.name) && button("Discard", act("discard"), "danger"),
     );
     const why = h("p", { class: "muted" }, reason);
     sinks.add([
@@ -71,7 +75,7 @@ export async function event({ query, signal, refresh }) {
   const about = facts([
     ["Table", event.table],
     ["Operation", event.op],
-    ["Key", keyLink(capture, event)],
+    ["Key", keyLink(event)],
     ["Tenant", event.tenant],
     ["Written", event.created_at && calendar(event.created_at)],
     ["Finished", event.dispatched_at && calendar(event.dispatched_at)],
@@ -101,17 +105,38 @@ export async function event({ query, signal, refresh }) {
   ];
 }
 
-/** @param {string} capture @param {Entry} event */
-function entry(capture, event) {
+/** @param {Visit} visit */
+export async function event({ query, signal, refresh }) {
+  const content = h("div", { class: "page" });
+  const input = { capture: query.capture, rows: [exact(query.row ?? "")] };
+  /** @param {unknown} error */
+  const unlessShown = (error) => {
+    if (content.hasChildNodes() && hasCode(error, "NOT_FOUND")) return null;
+    throw error;
+  };
+  const gone = "Nothing waits for it any more. An event from the log or a relay may be deleted once it is finished.";
+  await poll({
+    signal,
+    load: () => call("delivery.event", input, signal).catch(unlessShown),
+    show: (/** @type {?Found} */ found) =>
+      content.replaceChildren(
+        ...(found ? eventSections(found.events[0], refresh) : [empty("This event is no longer stored", gone)]),
+      ),
+  });
+  return [content];
+}
+
+/** @param {Entry} event */
+function entry(event) {
   const sink = (/** @type {Delivery} */ delivery) => {
-    const [state, reason] = statusAt(capture, event, delivery);
+    const [state, reason] = statusAt(event, delivery);
     const error = delivery.error && [" ", muted(`${count(delivery.attempts ?? 0, "attempt")}: `), code(delivery.error)];
     return h("li", {}, h("strong", {}, delivery.name), h("div", {}, state), h("div", {}, reason, error));
   };
   const title = h(
     "div",
     { class: "title" },
-    h("h2", {}, "Event ", eventLink(capture, event), ` ${event.op}`),
+    h("h2", {}, "Event ", eventLink(event), ` ${event.op}`),
     muted(relative(event.created_at)),
   );
   return h(
@@ -124,27 +149,30 @@ function entry(capture, event) {
 /** @param {Visit} visit */
 export async function timeline({ query, signal }) {
   const { capture, table, key = "" } = query;
-  /** @type {Map<bigint, Child>} */
-  const entries = new Map();
-  const content = h("div");
-  /** @param {Found} found @param {boolean} isDone */
-  const onPage = (found, isDone) => {
-    const known = entries.size;
-    for (const event of found.events) entries.set(BigInt(plain(event.row)), entry(found.capture, event));
-    const ordered = [...entries].sort(([a], [b]) => Number(a - b)).map(([, element]) => element);
-    const why = isDone
-      ? "None was written, or all were delivered and are no longer stored."
-      : "None has failed or is held, and none is among the events looked through so far.";
-    content.replaceChildren(
-      entries.size > 0 ? h("ol", { class: "timeline" }, ordered) : empty("No event of this key", why),
+  const [before, after] = [h("div", {}, h("ol")), h("div", {}, h("ol"))];
+  const list = (/** @type {Entry[]} */ events) => h("ol", { class: "timeline" }, events.map(entry));
+  const row = (/** @type {Entry} */ event) => BigInt(plain(event.row));
+  const search = new Search("delivery.timeline", { capture, table, key }, signal, (events) => {
+    const ordered = events.sort((a, b) => Number(row(a) - row(b)));
+    // The key's oldest parked events are found at once, and the search has yet to reach those in between.
+    const reached = Object.values(search.next ?? {}).map((cursor) => BigInt(plain(cursor)));
+    const early = ordered.filter((event) => reached.some((cursor) => row(event) < cursor));
+    const why = search.next
+      ? "None has failed or is held, and none is among the events looked through so far."
+      : "None was written, or all were delivered and are no longer stored.";
+    gap.textContent = `${early.length > 0 ? "More" : "Earlier"} events of this key may be missing here.`;
+    patch(before.childNodes[0], list(early));
+    patch(
+      after.childNodes[0],
+      events.length > 0 ? list(ordered.slice(early.length)) : empty("No event of this key", why),
     );
-    return entries.size - known;
-  };
-  const footer = await search("delivery.timeline", { capture, table, key }, signal, onPage, MAX_SCAN);
-  footer.classList.add("card");
+  });
+  const gap = h("strong");
+  search.footer.classList.add("card", "gap");
+  search.footer.prepend(gap);
+  await search.start({ maxScan: MAX_SCAN });
   return [
     heading("Timeline", ["The events of key ", code(key), ` in ${table}, in the order in which they are sent.`]),
-    footer,
-    content,
+    h("div", {}, before, search.footer, after),
   ];
 }

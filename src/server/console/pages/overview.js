@@ -1,8 +1,9 @@
 // The overview page, which refreshes itself by polling.
 
+import { act, confirm, perform } from "./actions.js";
 import { call } from "./api.js";
 import { captureName } from "./delivery.js";
-import { badge, code, empty, facts, h, heading, link, muted, notice, prose, svg, table } from "./dom.js";
+import { badge, button, code, empty, facts, h, heading, link, muted, notice, prose, svg, table } from "./dom.js";
 import { patch, poll } from "./poll.js";
 import { bytes, count, duration, sentence } from "./words.js";
 
@@ -11,10 +12,11 @@ import { bytes, count, duration, sentence } from "./words.js";
  * @import { Child } from "./dom.js"
  * @typedef {{ step_seconds: number, accepted: number[], failed: number[] }} Series
  * @typedef {{ name: string, health: string, backlog: number, oldest_age_seconds: ?number, retrying: number,
- *   dead: number, activity: ?Series }} Part
- * @typedef {{ health: string, what: string, error: ?string, advice: string, sink: ?string, capture: string }} Finding
- * @typedef {{ slot: string, position: ?string, lag_bytes: number, retained_bytes: number, reader: ?string,
- *   snapshots_owed: string[], snapshot: ?{ table: string, rows: number, estimated_rows: number } }} Log
+ *   dead: number, paused: ?object, may_control: boolean, activity: ?Series }} Part
+ * @typedef {{ health: string, what: string, error: ?string, advice: string, sink: ?string,
+ *   has_dead_letters: boolean }} Finding
+ * @typedef {{ slot: string, position: ?string, lag_bytes: ?number, retained_bytes: number, reader: ?string,
+ *   snapshots_owed: string[], snapshot: ?{ table: string, rows: number, estimated_rows: ?number } }} Log
  * @typedef {{ name: string, shards: Record<string, number> }} Instance
  * @typedef {{ findings: Finding[], captures: Part[], sinks: Part[], held: number, awaiting_review: number,
  *   instances: ?Instance[],
@@ -28,24 +30,37 @@ const HEALTH = {
   dead: ["Has dead letters", "warn"],
   diverged: ["Diverged", "warn"],
   behind: ["Behind", "warn"],
+  paused: ["Paused", "warn"],
   failing: ["Failing", "bad"],
   unserved: ["Unserved", "bad"],
   stalled: ["Stalled", "bad"],
   stopped: ["Stopped", "bad"],
 };
 
+/** Each action's label, its effect, and how its success is told. */
+const CONTROLS = {
+  pause: ["Pause", "No instance sends to it until it is resumed. Its events wait, in order.", "Paused"],
+  resume: ["Resume", "It gets the events that have waited, in order.", "Resumed"],
+  retry: ["Retry now", "Its failed events are tried again without waiting for their backoff.", "Ended the backoff of"],
+};
+
 /** @param {Finding} finding */
-function advice({ health, what, error, advice, sink, capture }) {
-  /** @type {Record<string, Child>} */
-  const links = sink
-    ? {
-        dead: link("dead", {}, "Open dead letters"),
-        failing: link("events", { capture, sink, state: "retrying" }, "See these events"),
-        behind: link("events", { capture, sink, state: "pending" }, "See what waits"),
-      }
-    : {};
-  const text = h("div", {}, h("strong", {}, what), error && code(error), h("p", {}, prose(advice)));
-  return notice(HEALTH[health][1], text, links[health]);
+function findingLink({ health, sink, has_dead_letters }) {
+  if (has_dead_letters) return link("dead", {}, "Open dead letters");
+  if (!sink) return null;
+  if (health === "failing") return link("events", { sink, state: "retrying" }, "See these events");
+  return ["behind", "paused"].includes(health) && link("events", { sink, state: "pending" }, "See what waits");
+}
+
+/** @param {Finding} finding */
+function advice(finding) {
+  const { health, what, error, advice } = finding;
+  const title = h("strong", {}, prose(health === "stalled" ? `Stalled: ${what}` : what));
+  return notice(
+    HEALTH[health][1],
+    h("div", {}, title, error && code(error), h("p", {}, prose(advice))),
+    findingLink(finding),
+  );
 }
 
 /** @param {Series} series */
@@ -98,13 +113,14 @@ function card(name, { health, backlog, oldest_age_seconds, retrying, dead, activ
 
 /** @param {Log} log */
 function logFacts({ slot, position, lag_bytes, retained_bytes, reader, snapshot, snapshots_owed }) {
+  const estimate = snapshot?.estimated_rows ? ` of about ${snapshot.estimated_rows.toLocaleString("en")}` : "";
   return facts([
-    ["Lag", bytes(lag_bytes)],
-    ["Retained", bytes(retained_bytes)],
+    ["Lag", lag_bytes !== null && bytes(lag_bytes)],
+    ["Retained", lag_bytes !== null && bytes(retained_bytes)],
     ["Slot", code(slot)],
     ["Position", position && code(position)],
     ["Read by", reader],
-    ["Snapshot", snapshot && `${snapshot.table}: ${count(snapshot.rows, "row")} of about ${snapshot.estimated_rows}`],
+    ["Snapshot", snapshot && `${snapshot.table}: ${count(snapshot.rows, "row")}${estimate}`],
     ["Snapshots pending", snapshots_owed.join(", ")],
   ]);
 }
@@ -125,8 +141,32 @@ function instanceList(instances) {
   return h("div", { class: "card" }, list.element);
 }
 
-/** @param {Overview} overview */
-function sections({ findings, captures, sinks, held, awaiting_review, instances, log }) {
+/** @param {"pause" | "resume" | "retry"} verb @param {string} sink @param {Visit} visit */
+async function control(verb, sink, visit) {
+  const [label, effect, done] = CONTROLS[verb];
+  if (!(await confirm({ question: `${label}: ${sink}?`, details: [h("p", {}, effect)], verb: label }))) return;
+  const check = async () => {
+    /** @type {Overview} */
+    const { sinks } = await call("delivery.overview");
+    return sinks.some((it) => it.name === sink && (it.paused !== null) === (verb === "pause")) || undefined;
+  };
+  await perform(visit, async () => {
+    await act(`delivery.${verb}`, { sink }, verb === "retry" ? undefined : check);
+    return { tone: "good", text: `${done} ${sink}.` };
+  });
+}
+
+/** @param {Part} sink @param {Visit} visit */
+function controlButtons({ name, paused, retrying }, visit) {
+  /** @type {(keyof CONTROLS)[]} */
+  const verbs = paused ? ["resume"] : retrying > 0 ? ["retry", "pause"] : ["pause"];
+  const buttons = verbs.map((verb) => button(CONTROLS[verb][0], () => control(verb, name, visit)));
+  // `patch` keeps a node whose attributes are unchanged, and with it the listeners.
+  return h("div", { class: "actions", "data-controls": `${verbs} ${name}` }, buttons);
+}
+
+/** @param {Overview} overview @param {Visit} visit */
+function sections({ findings, captures, sinks, held, awaiting_review, instances, log }, visit) {
   if (captures.length === 0) {
     // A stall can block the status queries, and then only the findings are present.
     if (findings.some(({ health }) => health === "stalled"))
@@ -152,7 +192,8 @@ function sections({ findings, captures, sinks, held, awaiting_review, instances,
       part,
       part.name.startsWith("log:") && log && logFacts(log),
     );
-  const sink = (/** @type {Part} */ part) => card(link("events", { sink: part.name }, part.name), part);
+  const sink = (/** @type {Part} */ part) =>
+    card(link("events", { sink: part.name }, part.name), part, part.may_control && controlButtons(part, visit));
   return [
     h("div", { class: "stack" }, findings.length > 0 ? findings.map(advice) : calm),
     h(
@@ -168,17 +209,18 @@ function sections({ findings, captures, sinks, held, awaiting_review, instances,
 }
 
 /** @param {Visit} visit */
-export async function overview({ session, signal }) {
+export async function overview(visit) {
+  const { session, signal } = visit;
   const [live, content] = [h("span"), h("div", {}, h("div"))];
   await poll({
     signal,
     load: () => call("delivery.overview", {}, signal),
     show: (answer) => {
-      patch(content.childNodes[0], h("div", { class: "stack wide" }, sections(answer)));
+      patch(content.childNodes[0], h("div", { class: "stack wide" }, sections(answer, visit)));
       live.replaceChildren(badge(["Live", "good"]));
     },
     showStale: (error) => {
-      content.querySelector(".notice.good")?.remove();
+      for (const verdict of content.querySelectorAll(".notice.good, .badge.good")) verdict.remove();
       live.replaceChildren(badge(["Out of date", "bad"]), " ", muted(sentence(error)));
     },
   });

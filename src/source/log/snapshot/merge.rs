@@ -74,7 +74,7 @@ impl StreamPosition {
         let snapshot = self.checkpoint.tables[table].snapshots.first().expect("the state says so").clone();
         let rows = snapshot.progress.as_ref().map_or(0, |progress| progress.rows);
         self.checkpoint.running_snapshot =
-            Some(SnapshotStatus { table: table.to_owned(), rows, estimated_rows: rows, waits_for: None });
+            Some(SnapshotStatus { table: table.to_owned(), rows, estimated_rows: None, waits_for: None });
         snapshot
     }
 
@@ -84,7 +84,7 @@ impl StreamPosition {
     pub fn begin_resync(&mut self, marker: Option<Event>, next_id: i64, now: u64) -> Vec<Event> {
         let Some(table) = self.snapshotting().map(str::to_owned) else { return Vec::new() };
         let snapshots = &mut self.checkpoint.record_mut(&table).expect("a table that is read is captured").snapshots;
-        let Some(&Snapshot { kind: SnapshotKind::Resync(audience), progress: None }) = snapshots.first() else {
+        let Some(&Snapshot { kind: SnapshotKind::Resync(audience), progress: None, .. }) = snapshots.first() else {
             return Vec::new();
         };
         snapshots.record_progress(SnapshotProgress { first_id: next_id, ..SnapshotProgress::default() });
@@ -135,7 +135,7 @@ impl StreamPosition {
         overlay.apply(&mut reads);
         let table = table.clone();
         let snapshots = &mut self.checkpoint.record_mut(&table).expect("a table that is read is captured").snapshots;
-        let Snapshot { kind, progress } = snapshots.first().expect("a table that is read has a snapshot").clone();
+        let Snapshot { kind, progress, .. } = snapshots.first().expect("a table that is read has a snapshot").clone();
         let (earlier_rows, first_id) = progress.map_or((0, 0), |progress| (progress.rows, progress.first_id));
         let rows = earlier_rows + reads.len() as u64;
         if is_last {
@@ -143,7 +143,7 @@ impl StreamPosition {
         } else {
             snapshots.record_progress(SnapshotProgress { after, rows, first_id });
         }
-        let estimated_rows = estimated_rows.max(rows);
+        let estimated_rows = Some(estimated_rows).filter(|estimate| *estimate >= rows.max(1));
         self.checkpoint.running_snapshot =
             Some(SnapshotStatus { table: table.clone(), rows, estimated_rows, waits_for: None });
         reads.extend(end.map(|end| Event {

@@ -8,6 +8,7 @@ use crate::problem::without_controls;
 
 const REPORT_INTERVAL: Duration = Duration::from_secs(10);
 const BAR: &str = "{msg} {wide_bar} {human_pos}/{human_len} rows, {eta} left";
+const COUNT: &str = "{msg} {human_pos} rows";
 
 pub struct ProgressReporter {
     table: String,
@@ -18,19 +19,20 @@ pub struct ProgressReporter {
 impl ProgressReporter {
     pub fn new(table: &str) -> Self {
         let table = without_controls(table);
-        let style = ProgressStyle::with_template(BAR);
-        let bar = ProgressBar::no_length().with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
+        let bar = ProgressBar::no_length();
         Self { bar: bar.with_message(table.clone()).with_finish(ProgressFinish::AndClear), table, reported_at: None }
     }
 
     pub fn advance(&mut self, rows: u64, estimated_rows: u64, is_complete: bool) {
         let table = &self.table;
-        let estimated_rows = estimated_rows.max(rows);
+        let estimated_rows = Some(estimated_rows).filter(|estimate| *estimate >= rows.max(1));
         if self.reported_at.is_none() {
             tracing::info!(table, estimated_rows, "reading the snapshot of a table");
         }
         let reported_at = self.reported_at.get_or_insert_with(Instant::now);
-        self.bar.set_length(estimated_rows);
+        let style = ProgressStyle::with_template(if estimated_rows.is_some() { BAR } else { COUNT });
+        self.bar.set_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
+        self.bar.set_length(estimated_rows.unwrap_or(rows));
         self.bar.set_position(rows);
         if is_complete {
             self.bar.finish_and_clear();

@@ -23,6 +23,8 @@ pub struct Snapshot {
     pub kind: SnapshotKind,
     /// `None` until the snapshot has sent an event.
     pub progress: Option<SnapshotProgress>,
+    /// In microseconds.
+    pub requested_at: Option<i64>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -75,7 +77,7 @@ impl SnapshotQueue {
     }
 
     pub fn restart_resync(&mut self) {
-        if let Some(Snapshot { kind: SnapshotKind::Resync(_), progress }) = self.0.front_mut() {
+        if let Some(Snapshot { kind: SnapshotKind::Resync(_), progress, .. }) = self.0.front_mut() {
             *progress = None;
         }
     }
@@ -100,8 +102,11 @@ impl SnapshotQueue {
         }
         if !self.covers(&kind, is_running) {
             let unstarted = self.0.split_off(self.started_count(is_running));
-            self.0.extend(unstarted.into_iter().filter(|pending| !kind.covers(&pending.kind)));
-            self.0.push_back(Snapshot { kind, progress: None });
+            let (replaced, others): (Vec<_>, Vec<_>) = unstarted.into_iter().partition(|it| kind.covers(&it.kind));
+            let now = jiff::Timestamp::now().as_microsecond();
+            let requested_at = Some(replaced.iter().filter_map(|it| it.requested_at).fold(now, i64::min));
+            self.0.extend(others);
+            self.0.push_back(Snapshot { kind, progress: None, requested_at });
         }
     }
 

@@ -1,23 +1,24 @@
-//! Implements `AdminQueries`: the operator's view of an event table, and replays and discards.
-
-use std::collections::BTreeMap;
+//! Implements `AdminQueries`: the operator's view of an event table. Replays and discards are in `admin_actions`.
 
 use async_trait::async_trait;
 
 use super::SqlEvents;
 use crate::db::Access;
 use crate::db::sql::typed::{FromRow, Lenient};
-use crate::db::sql::{Driver, Query, Session};
+use crate::db::sql::{Driver, Session};
 use crate::error::Result;
-use crate::event::{Event, OrderKey};
+use crate::event::OrderKey;
 use crate::store::{
-    AdminAction, AdminQueries, Backlog, BatchLimit, DeadGroup, Delivery, DeliveryState, DeliveryStatus, EventFilter,
-    EventProgress, Finished, HeldTotals, IdCursor, IdSet, LiveLease, OutboxRow, RegisteredSink, RowBatch,
-    SupersededPolicy, UnreadIds,
+    AdminQueries, AdminRequest, Backlog, BatchLimit, DeadGroup, Delivery, DeliveryState, EventFilter, EventProgress,
+    HeldTotals, IdCursor, IdSet, LiveLease, OutboxRow, RegisteredSink, RowBatch, UnreadIds,
 };
 
 impl<D: Driver> SqlEvents<D> {
-    async fn read_progress(&self, session: &mut D::Session, ids: &[i64]) -> Result<Vec<(i64, EventProgress)>> {
+    pub(super) async fn read_progress(
+        &self,
+        session: &mut D::Session,
+        ids: &[i64],
+    ) -> Result<Vec<(i64, EventProgress)>> {
         let mut found = self.sql.event_progress(ids).fetch(session).await?;
         let mut summaries = Vec::new();
         for row in self.sql.full_delivery_rows(ids).fetch(session).await? {
@@ -44,58 +45,10 @@ impl<D: Driver> SqlEvents<D> {
             let sinks = self.sql.registered_sinks().fetch(session).await?;
             for (id, progress) in &mut found {
                 let active = sinks.iter().filter(|sink| sink.is_active).map(|sink| sink.id);
-                progress.lagging_sinks = active.filter(|&sink| cursors.first_needed_by(sink) <= *id).collect();
+                progress.lagging_sinks = active.filter(|&sink| cursors.needs(sink, *id)).collect();
             }
         }
         Ok(found)
-    }
-
-    /// Returns the statements that apply an action, or none, for one sink. A finished event becomes pending again, so a
-    /// sink that is not to get it needs its status recorded: in `finished`, if that sink had finished the event.
-    fn action_queries(
-        &self,
-        sink: &RegisteredSink,
-        action: Option<AdminAction>,
-        events: &[(i64, OrderKey, EventProgress)],
-        superseded: &SupersededPolicy,
-        finished: &mut BTreeMap<i64, Vec<i64>>,
-    ) -> Vec<Query<D>> {
-        let mut deliveries = Vec::new();
-        // The replays that are sent even if superseded, and those that are checked again before they are sent.
-        let mut whole = Vec::new();
-        let mut checked = Vec::new();
-        for (id, key, progress) in events {
-            let delivery = progress.delivery(sink.id);
-            // A dead event blocks the key under which it died, whatever the rules say now.
-            let key = delivery.filter(|it| it.state == DeliveryState::Dead).map_or(*key, |dead| dead.key);
-            let state =
-                match action.filter(|action| action.applies(progress, sink.id) && !superseded.skips(*id, sink.id)) {
-                    Some(AdminAction::Discard) => DeliveryState::Accepted,
-                    Some(_) => DeliveryState::Waiting,
-                    None if delivery.is_some() || !progress.is_finished() || !sink.is_active => continue,
-                    None if progress.lagging_sinks.contains(&sink.id) => continue,
-                    None if progress.status(sink.id) == DeliveryStatus::Dead => DeliveryState::Dead,
-                    None => {
-                        finished.entry(*id).or_default().push(sink.id);
-                        continue;
-                    }
-                };
-            if state == DeliveryState::Waiting {
-                let is_whole =
-                    matches!(superseded, SupersededPolicy::Send) || progress.status(sink.id) != DeliveryStatus::Dead;
-                if is_whole { &mut whole } else { &mut checked }.push(*id);
-            }
-            deliveries.push(Delivery::new(*id, key, state));
-        }
-        if deliveries.is_empty() {
-            return Vec::new();
-        }
-        vec![
-            self.sql.store_deliveries(sink.id, &deliveries),
-            self.sql.mark_replayed(sink.id, &whole, true),
-            self.sql.mark_replayed(sink.id, &checked, false),
-            self.advance_queues(sink, &deliveries),
-        ]
     }
 }
 
@@ -111,11 +64,14 @@ impl<D: Driver> AdminQueries for SqlEvents<D> {
 
     async fn backlog(&self, sink: i64, tenant: Option<&str>) -> Result<Backlog> {
         let mut backlog = self.read(self.sql.backlog(sink, tenant)).await?.pop().unwrap_or_default();
-        // The journal's blocks do not record which tenants their events belong to.
-        if self.sql.is_retry_store() && tenant.is_none() {
-            self.add_journal_backlog(sink, &mut backlog).await?;
+        if self.sql.is_retry_store() {
+            self.add_unparked_backlog(sink, tenant.is_none(), &mut backlog).await?;
         }
         Ok(backlog)
+    }
+
+    async fn blocked_by_dead(&self, sink: i64, tenant: Option<&str>) -> Result<u64> {
+        Ok(self.read(self.sql.blocked_by_dead(sink, tenant)).await?.pop().unwrap_or(0))
     }
 
     async fn held_totals(&self, tenant: Option<&str>) -> Result<HeldTotals> {
@@ -170,11 +126,15 @@ impl<D: Driver> AdminQueries for SqlEvents<D> {
         }
         let RowBatch { rows, .. } =
             self.with_stored_events(RowBatch { rows, is_truncated: false }, limit.bytes).await?;
-        let rows = rows.into_iter().zip(progress).map(|(row, (_, progress))| (row, progress)).collect();
+        let mut rows = Vec::from_iter(rows.into_iter().zip(progress).map(|(row, (_, progress))| (row, progress)));
         if self.sql.is_retry_store() && !filter.is_dead {
-            return self.add_kept_rows(rows, filter, cursor, limit).await;
+            rows = self.add_kept_rows(rows, filter, cursor, limit).await?;
         }
-        Ok(rows)
+        let mut by_id = Vec::from_iter(rows.iter_mut().map(|(row, progress)| (row.id, progress)));
+        by_id.sort_unstable_by_key(|(id, _)| *id);
+        let mut session = self.session(Access::ConsistentRead).await?;
+        self.add_dispositions(&mut session, &mut by_id).await?;
+        session.commit().await.map(|()| rows)
     }
 
     async fn progress(&self, ids: &[i64]) -> Result<Vec<(i64, EventProgress)>> {
@@ -202,49 +162,7 @@ impl<D: Driver> AdminQueries for SqlEvents<D> {
         session.commit().await.map(|()| count)
     }
 
-    async fn apply(
-        &self,
-        action: AdminAction,
-        targets: &[i64],
-        events: &[Event],
-        superseded: &SupersededPolicy,
-    ) -> Result<usize> {
-        let mut session = self.exclusive_session().await?;
-        let sinks = self.sql.registered_sinks().fetch(&mut session).await?;
-        let is_target =
-            |sink: &RegisteredSink| targets.contains(&sink.id) && (sink.is_active || action == AdminAction::Discard);
-        // While the events are locked, an undo cannot compensate them and retention cannot delete them.
-        let ids: Vec<_> = events.iter().map(|event| event.id).collect();
-        session.query(self.sql.lock_events(&ids).query).await?;
-
-        let mut found = self.read_progress(&mut session, &ids).await?;
-        let mut unstored = Vec::new();
-        if self.sql.is_retry_store() {
-            unstored = self.add_kept_progress(&mut session, events, &mut found).await?;
-        }
-        let mut chosen = Vec::new();
-        for (id, progress) in found {
-            let applies = |sink| action.applies(&progress, sink) && !superseded.skips(id, sink);
-            let is_chosen = sinks.iter().any(|sink| is_target(sink) && applies(sink.id));
-            let event = events.iter().find(|event| is_chosen && event.id == id);
-            chosen.extend(event.map(|event| (id, event.key, progress)));
-        }
-        let ids: Vec<_> = chosen.iter().map(|(id, ..)| *id).collect();
-        unstored.retain(|event| ids.binary_search(&event.id).is_ok());
-        self.insert_kept(&mut session, unstored).await?;
-        let mut queries = Vec::from_iter(self.sql.reopen_events(&ids));
-        let mut finished = BTreeMap::new();
-        for sink in &sinks {
-            let action = is_target(sink).then_some(action);
-            queries.extend(self.action_queries(sink, action, &chosen, superseded, &mut finished));
-        }
-        for query in queries {
-            session.query(query).await?;
-        }
-        let finished =
-            Vec::from_iter(finished.into_iter().map(|(event, sinks)| Finished { sinks, events: vec![event] }));
-        let pending = self.lock_events(&mut session, &ids).await?;
-        self.settle(&mut session, &sinks, [&ids, &pending], &Vec::from_iter(&finished)).await?;
-        session.commit().await.map(|()| ids.len())
+    async fn apply(&self, request: &AdminRequest<'_>) -> Result<usize> {
+        self.apply_request(request).await
     }
 }

@@ -33,6 +33,7 @@ impl<D: Driver> SqlEvents<D> {
             return Ok(Break(CheckpointOutcome::OtherSinks(active)));
         }
         self.store_set_writes(&mut session, write.set_writes).await?;
+        self.store_dispositions(&mut session, &sinks, write.dispositions, None).await?;
         Ok(Continue(session))
     }
 
@@ -57,7 +58,8 @@ impl<D: Driver> SqlEvents<D> {
 #[async_trait]
 impl<D: Driver> Checkpoints for SqlEvents<D> {
     async fn checkpoint(&self, lease: i64, write: &CheckpointWrite<'_>) -> Result<CheckpointOutcome> {
-        let update = self.sql.store_checkpoint(lease, write, &to_json(write.cursors)?, self.lease_ttl);
+        let (cursors, buffered) = (to_json(write.cursors)?, to_json(write.buffered)?);
+        let update = self.sql.store_checkpoint(lease, write, [&cursors, &buffered], self.lease_ttl);
         let Some(expected) = write.sinks else {
             return self.commit_checkpoint(self.lease_session(Access::Write).await?, update).await;
         };

@@ -12,17 +12,18 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 
 use super::{BYTES_PER_STATEMENT, SqlEvents, batches, commit_after};
 use crate::db::Access;
-use crate::db::sql::{Driver, Query};
+use crate::db::sql::{Driver, Query, Session};
 use crate::error::{Error, Result};
 use crate::event::{Event, StoredEncoder, StoredEvent};
 use crate::store::sql::statements::log::BlockHeader;
-use crate::store::{Backlog, Checkpoints, IdCursor, Journal};
+use crate::store::{Backlog, BufferedEvents, IdCursor, IdRanges, Journal, JournalCursor};
 
 /// An event larger than this gets a block of its own, so that a row of the retry store can refer to it.
 pub(super) const LARGE_EVENT: usize = 128 << 10;
 const EVENTS_PER_BLOCK: usize = 4096;
 const BYTES_PER_BLOCK: usize = 1 << 20;
 const BLOCKS_PER_DELETE: usize = 256;
+const IDS_PER_DISCARD_QUERY: i64 = 1 << 18;
 
 pub(super) fn unreadable(cause: impl std::fmt::Display) -> Error {
     Error::internal(format!("a block of the journal cannot be read: {cause}"))
@@ -137,23 +138,57 @@ impl<D: Driver> SqlEvents<D> {
         Ok(events.into_iter().map(complete).collect())
     }
 
-    /// Adds the events that the sink has yet to get from the journal, including those that it will filter out.
-    pub(super) async fn add_journal_backlog(&self, sink: i64, backlog: &mut Backlog) -> Result<()> {
-        let cursors = self.cursors().await?;
-        let Some(cursor) = cursors.sinks.get(&sink) else { return Ok(()) };
-        let finished: i64 = cursor.finished.iter().map(|range| range.end - range.start).sum();
-        backlog.events += (cursors.end - cursor.next - finished).cast_unsigned();
-        if backlog.oldest.is_none() {
-            backlog.oldest = self.read(self.sql.block_time(cursor.next)).await?.pop().and_then(|time| time.0);
+    /// Adds the events that the sink has yet to get from the journal and from the leader's memory, including those that
+    /// it will filter out. Neither knows its events' tenants, so for one tenant only their age is added.
+    pub(super) async fn add_unparked_backlog(&self, sink: i64, is_counted: bool, backlog: &mut Backlog) -> Result<()> {
+        let mut session = self.session(Access::ConsistentRead).await?;
+        let cursors = self.read_cursors(&mut session).await?.unwrap_or_default();
+        let buffered = self.sql.buffered_events().fetch_optional(&mut session).await?.flatten();
+        session.commit().await?;
+        let buffered = buffered.and_then(|json| serde_json::from_str::<HashMap<i64, BufferedEvents>>(&json).ok());
+        let BufferedEvents { mut events, oldest } = buffered.and_then(|mut it| it.remove(&sink)).unwrap_or_default();
+        let mut oldest = oldest.map(|time| time.to_string());
+        if let Some(cursor) = cursors.sinks.get(&sink)
+            && let (count, Some(first)) = self.unhandled_in_journal(sink, cursor, cursors.end).await?
+        {
+            events += count;
+            oldest = self.read(self.sql.block_time(first)).await?.pop().and_then(|time| time.0);
         }
+        backlog.events += if is_counted { events } else { 0 };
+        let times = backlog.oldest.take().into_iter().chain(oldest);
+        backlog.oldest = times.min_by_key(|time| time.parse::<jiff::Timestamp>().ok());
         Ok(())
+    }
+
+    /// Returns how many ids before `end` the sink still needs and has not had discarded, and the first of them.
+    async fn unhandled_in_journal(&self, sink: i64, cursor: &JournalCursor, end: i64) -> Result<(u64, Option<i64>)> {
+        let discarded_end = self.read_discarded_end(cursor.next).await?.unwrap_or(cursor.next);
+        let (mut count, mut first) = (0, None);
+        let mut start = cursor.next;
+        while start < end {
+            let has_discards = start < discarded_end;
+            let step = start..if has_discards { end.min(start + IDS_PER_DISCARD_QUERY) } else { end };
+            let discarded =
+                if has_discards { self.read_discarded(sink, step.clone()).await? } else { IdRanges::default() };
+            let handled = IdRanges::from_ranges(cursor.finished.iter().cloned().chain(discarded.ranges()));
+            for range in handled.within(step.clone()).ranges().chain(std::iter::once(step.end..step.end)) {
+                first = first.or((start < range.start).then_some(start));
+                count += (range.start - start).cast_unsigned();
+                start = range.end;
+            }
+        }
+        Ok((count, first))
     }
 }
 
 #[async_trait]
 impl<D: Driver> Journal for SqlEvents<D> {
     async fn first_kept_id(&self) -> Result<Option<i64>> {
-        Ok(self.read(self.sql.kept_blocks(IdCursor::Above(0), None, 1)).await?.pop().map(|(first, ..)| first))
+        Ok(self
+            .read(self.sql.listed_blocks(IdCursor::Above(0), None, i64::MAX, 1))
+            .await?
+            .pop()
+            .map(|(first, ..)| first))
     }
 
     async fn read_journal(&self, id: i64) -> Result<Vec<Event>> {
@@ -164,6 +199,18 @@ impl<D: Driver> Journal for SqlEvents<D> {
     async fn read_kept(&self, from: i64) -> Result<Vec<Event>> {
         let Some(block) = self.next_block(self.sql.capture_id(), from, true).await? else { return Ok(Vec::new()) };
         self.with_schemas(decode_block(block).await?).await
+    }
+
+    async fn discarded_end(&self, from: i64) -> Result<Option<i64>> {
+        self.read_discarded_end(from).await
+    }
+
+    async fn discarded(&self, sink: i64, ids: Range<i64>) -> Result<IdRanges> {
+        self.read_discarded(sink, ids).await
+    }
+
+    async fn prune_dispositions(&self) -> Result<()> {
+        self.delete_unneeded_dispositions().await
     }
 
     async fn prune_journal(&self, ids: Range<i64>) -> Result<Option<i64>> {

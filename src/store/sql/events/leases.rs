@@ -21,13 +21,14 @@ impl<D: Driver> SqlEvents<D> {
     }
 
     /// Locks the sinks of the contested requests, and evicts their expired leases where a request asks for that.
-    /// Returns the shards of each lease that remains, or `None` if one of the sinks is retired.
+    /// Returns the shards that are taken, by each lease that remains, or `None` if one of the sinks is retired. Those of
+    /// a paused sink all count as taken, by no lease.
     async fn lock_contested(
         &self,
         session: &mut D::Session,
         owner: &LeaseOwner,
         requests: &[SinkLeaseRequest<'_>],
-    ) -> Result<Option<Vec<(LeaseKey, Shards)>>> {
+    ) -> Result<Option<Vec<(i64, Option<i64>, Shards)>>> {
         let sinks_where = |is_chosen: fn(&LeaseRequest) -> bool| {
             let chosen = requests.iter().filter(|it| it.request.is_contested() && is_chosen(&it.request));
             Vec::from_iter(BTreeSet::from_iter(chosen.map(|it| it.sink.id)))
@@ -36,7 +37,8 @@ impl<D: Driver> SqlEvents<D> {
         if contested.is_empty() {
             return Ok(Some(Vec::new()));
         }
-        if self.sql.lock_active_sinks(&contested).fetch(session).await?.len() < contested.len() {
+        let active = self.sql.lock_active_sinks(&contested).fetch(session).await?;
+        if active.len() < contested.len() {
             return Ok(None);
         }
         let joined = sinks_where(|request| request.is_new);
@@ -48,7 +50,10 @@ impl<D: Driver> SqlEvents<D> {
             let own = Vec::from_iter(requests.iter().map(|it| it.request.lease));
             session.query(self.sql.evict_leases(&evicting, &own, &owner.known_dead)).await?;
         }
-        self.sql.leased_shards(&contested).fetch(session).await.map(Some)
+        let leased = self.sql.leased_shards(&contested).fetch(session).await?;
+        let leased = leased.into_iter().map(|((sink, lease), shards)| (sink, Some(lease), shards));
+        let paused = active.into_iter().filter_map(|(sink, paused_at)| paused_at.map(|_| (sink, None, Shards::MAX)));
+        Ok(Some(leased.chain(paused).collect()))
     }
 }
 
@@ -58,6 +63,7 @@ impl<D: Driver> Leases for SqlEvents<D> {
         let mut by_sink = HashMap::<_, Subscribers>::new();
         for row in self.sql.subscribers(ids).fetch(&mut self.lease_session(Access::SingleRead).await?).await? {
             let subscribers = by_sink.entry(row.sink).or_default();
+            subscribers.is_paused = row.paused_at.is_some();
             let emitting = row.emitting.unwrap_or_default();
             subscribers.announced =
                 row.announcement_age.map(|age| Announcement { age, subscription: row.subscription, emitting });
@@ -97,8 +103,8 @@ impl<D: Driver> Leases for SqlEvents<D> {
         let mut staying = Vec::new();
         let mut ending = Vec::new();
         for it @ SinkLeaseRequest { sink, subscription, request } in requests {
-            let rivals = leased.iter().filter(|((id, lease), _)| *id == sink.id && *lease != request.lease);
-            let shards = request.keep | rivals.fold(request.take, |free, (_, taken)| free & !taken);
+            let rivals = leased.iter().filter(|(id, lease, _)| *id == sink.id && *lease != Some(request.lease));
+            let shards = request.keep | rivals.fold(request.take, |free, (.., taken)| free & !taken);
             granted.push(shards);
             if request.ends_lease() {
                 ending.push(key(it));

@@ -3,9 +3,12 @@
 //!
 //! Locks are always taken in this order: sinks, leases, events, deliveries.
 
+mod admin_actions;
 mod admin_queries;
 mod cascade_index;
 mod checkpoints;
+mod controls;
+mod dispositions;
 mod journal;
 mod leadership;
 mod leases;
@@ -34,9 +37,9 @@ use crate::db::{Access, Deadline, HighWaterMark};
 use crate::error::{Error, Result};
 use crate::event::OrderKey;
 use crate::store::{
-    Acknowledgements, AdminQueries, BatchLimit, Delivery, DeliveryState, DueEvents, DueQuery, Finished, HELD, Millis,
-    OutboxRow, ParkedEvents, PendingEvents, RegisteredSink, RowBatch, SinkScope, SinkSet, UNTRIED, UnreadIds,
-    UnreadRows, WaitingEvent,
+    Acknowledgements, AdminQueries, BatchLimit, Delivery, DeliveryState, DueEvents, DueQuery, Finished, HELD,
+    OutboxRow, ParkedEvents, PendingEvents, RegisteredSink, RowBatch, SinkCheck, SinkScope, SinkSet, UNTRIED,
+    UnreadIds, UnreadRows, WaitingEvent,
 };
 use crate::value::{Row, row_size};
 
@@ -113,33 +116,6 @@ impl<D: Driver> SqlEvents<D> {
     fn advance_queues(&self, sink: &RegisteredSink, deliveries: &[Delivery]) -> Query<D> {
         let keys = Vec::from_iter(BTreeSet::from_iter(deliveries.iter().map(|delivery| delivery.key)));
         self.sql.make_queue_heads_due(sink.id, sink.dead_blocks, Some(&keys))
-    }
-
-    /// Numbers a relay's new rows. They are chosen in a consistent read, because a read inside a write transaction may
-    /// wait for uncommitted rows, or see a later commit but not an earlier one. The choice is made again if another
-    /// instance has numbered rows in the meantime.
-    async fn number_new_rows(&self) -> Result<()> {
-        let Some(numberer) = &self.sql.numberer else { return Ok(()) };
-        loop {
-            let mut session = self.session(Access::ConsistentRead).await?;
-            let keys = session.query(numberer.unnumbered_keys()).await?;
-            if keys.is_empty() {
-                return session.commit().await;
-            }
-            let last = numberer.last_number().fetch_optional(&mut session).await?;
-            session.commit().await?;
-            let Some(last) = last else { return Ok(()) };
-
-            let mut session = self.session(Access::Write).await?;
-            if session.affects_rows(numberer.lock_last_number(last)).await? {
-                let mut queries = Vec::from_iter(self.sql.set_lock_timeout());
-                for keys in keys.chunks(MAX_ROW_LOCKS) {
-                    queries.extend([numberer.assign_numbers(keys), numberer.advance_last_number()]);
-                }
-                return commit_after(session, queries).await;
-            }
-            session.rollback().await;
-        }
     }
 }
 
@@ -250,6 +226,9 @@ impl<D: Driver> PendingEvents for SqlEvents<D> {
             session.query(self.sql.store_deliveries(record.sink, &record.deliveries)).await?;
         }
         self.settle(&mut session, &sinks, [&unsettled, &pending], &by_some).await?;
+        let mut writes = Vec::from_iter(finished.iter().flat_map(|it| dispositions::of_finished(it, &active)));
+        writes.extend(with_deliveries().flat_map(|it| dispositions::of_parked(it.sink, &it.deliveries)));
+        self.store_dispositions(&mut session, &sinks, &writes, None).await?;
         for record in with_deliveries() {
             session.query(self.advance_queues(active[&record.sink], &record.deliveries)).await?;
         }
@@ -266,7 +245,35 @@ impl<D: Driver> PendingEvents for SqlEvents<D> {
         Ok(true)
     }
 
+    /// The rows are chosen in a consistent read, because a read inside a write transaction may
+    /// wait for uncommitted rows, or see a later commit but not an earlier one. The choice is made again if another
+    /// instance has numbered rows in the meantime.
+    async fn number_new_rows(&self) -> Result<()> {
+        let Some(numberer) = &self.sql.numberer else { return Ok(()) };
+        loop {
+            let mut session = self.session(Access::ConsistentRead).await?;
+            let keys = session.query(numberer.unnumbered_keys()).await?;
+            if keys.is_empty() {
+                return session.commit().await;
+            }
+            let last = numberer.last_number().fetch_optional(&mut session).await?;
+            session.commit().await?;
+            let Some(last) = last else { return Ok(()) };
+
+            let mut session = self.session(Access::Write).await?;
+            if session.affects_rows(numberer.lock_last_number(last)).await? {
+                let mut queries = Vec::from_iter(self.sql.set_lock_timeout());
+                for keys in keys.chunks(MAX_ROW_LOCKS) {
+                    queries.extend([numberer.assign_numbers(keys), numberer.advance_last_number()]);
+                }
+                return commit_after(session, queries).await;
+            }
+            session.rollback().await;
+        }
+    }
+
     async fn forget_deleted_events(&self) -> Result<()> {
+        self.delete_unneeded_dispositions().await?;
         loop {
             let events = self.read(self.sql.accepted_orphans(MAX_ORPHANS)).await?;
             if !events.is_empty() {
@@ -289,9 +296,8 @@ impl<D: Driver> ParkedEvents for SqlEvents<D> {
         self.read(self.sql.parked_keys(keys)).await
     }
 
-    async fn earliest_due(&self) -> Result<HashMap<i64, Millis>> {
-        let rows = self.read(self.sql.earliest_due()).await?;
-        Ok(rows.into_iter().filter_map(|(sink, due)| Some((sink, due?))).collect())
+    async fn check_sinks(&self) -> Result<HashMap<i64, SinkCheck>> {
+        Ok(self.read(self.sql.check_sinks()).await?.into_iter().collect())
     }
 
     async fn due(&self, sink: &SinkScope, query: &DueQuery) -> Result<DueEvents> {

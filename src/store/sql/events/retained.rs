@@ -1,4 +1,5 @@
-//! Extends the operator's searches and replays from the retry store to the events that the journal keeps.
+//! Extends the operator's searches and replays from the retry store to the journal: the events that it keeps, and
+//! those that a lagging sink has yet to get.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -31,8 +32,8 @@ fn in_scan_order<T>(cursor: IdCursor, ascending: impl IntoIterator<Item = T>) ->
     items
 }
 
-fn is_listed(event: &Event, is_retained: bool) -> bool {
-    event.logged.as_ref().is_some_and(|logged| logged.is_held) || is_retained && event.is_for_sinks()
+fn is_listed(event: &Event, is_retained_or_needed: bool) -> bool {
+    event.logged.as_ref().is_some_and(|logged| logged.is_held) || is_retained_or_needed && event.is_for_sinks()
 }
 
 fn matches(filter: &EventFilter, event: &Event) -> bool {
@@ -47,7 +48,8 @@ fn matches(filter: &EventFilter, event: &Event) -> bool {
 impl<D: Driver> SqlEvents<D> {
     /// Merges the journal's next ids into the retry store's. Some of them may be of entries that are no events.
     pub(super) async fn add_kept_ids(&self, mut ids: Vec<i64>, cursor: IdCursor, limit: usize) -> Result<Vec<i64>> {
-        let blocks = self.read(self.sql.kept_blocks(cursor, None, limit)).await?;
+        let first_needed = self.cursors().await?.first_needed();
+        let blocks = self.read(self.sql.listed_blocks(cursor, None, first_needed, limit)).await?;
         let kept = blocks.into_iter().flat_map(|(first, last, _)| in_scan_order(cursor, first..=last));
         ids.extend(kept.filter(|id| is_beyond(cursor, *id)).take(limit));
         ids.sort_unstable();
@@ -104,6 +106,9 @@ impl<D: Driver> SqlEvents<D> {
             |cursor: IdCursor, id| is_beyond(cursor, id) && end.is_none_or(|end| !is_beyond(cursor.at(end), id));
         let since = filter.since.map(|time| time.as_millisecond() - CLOCK_SKEW);
         let retained_since = filter.retain.map(|age| Timestamp::now().as_millisecond() - age.as_millis() as Millis);
+        let cursors = self.cursors().await?;
+        let first_needed = cursors.first_needed();
+        let is_needed = |id: i64| id < cursors.end && cursors.sinks.values().any(|it| it.needs(id));
         let (mut found, mut bytes) = (Vec::new(), 0);
         loop {
             let mut count = BLOCKS_PER_QUERY;
@@ -113,7 +118,7 @@ impl<D: Driver> SqlEvents<D> {
                 cursor.advance_to(if cursor.ascends() { first.saturating_sub(1) } else { first.saturating_add(1) });
                 count = count.min(wanted.len());
             }
-            let blocks = self.read(self.sql.kept_blocks(cursor, since, count)).await?;
+            let blocks = self.read(self.sql.listed_blocks(cursor, since, first_needed, count)).await?;
             if blocks.is_empty() {
                 return Ok(found);
             }
@@ -121,12 +126,12 @@ impl<D: Driver> SqlEvents<D> {
                 let is_wanted =
                     |id: i64| is_in_range(cursor, id) && ids.as_ref().is_none_or(|it| it.binary_search(&id).is_ok());
                 // A change set keeps only some of the log's events, and a replay of those alone would be misleading.
-                let is_retained = retained_since.is_some_and(|since| kept_at >= since);
-                if (is_retained || self.sql.has_log_sets) && (first..=last).any(is_wanted) {
-                    let events =
-                        self.read_kept(first).await?.into_iter().filter(|it| it.id <= last && is_wanted(it.id));
+                let is_retained = retained_since.is_some_and(|since| kept_at >= Some(since));
+                if (is_retained || self.sql.has_log_sets || last >= first_needed) && (first..=last).any(is_wanted) {
+                    let events = self.with_schemas(self.read_block(first).await?.unwrap_or_default()).await?;
+                    let is_shown = |it: &Event| is_wanted(it.id) && is_listed(it, is_retained || is_needed(it.id));
                     for event in
-                        in_scan_order(cursor, events.filter(|it| is_listed(it, is_retained) && matches(filter, it)))
+                        in_scan_order(cursor, events.into_iter().filter(|it| is_shown(it) && matches(filter, it)))
                     {
                         bytes += event.size();
                         found.push(event);
@@ -168,7 +173,7 @@ impl<D: Driver> SqlEvents<D> {
             let was_held = event.logged.as_ref().is_some_and(|logged| logged.is_held);
             let is_queued = was_held && bitmaps.contains(Bitmap::Queue, entry(event));
             let is_suppressed = bitmaps.contains(Bitmap::Suppressed, entry(event));
-            let lagging = cursors.sinks.iter().filter(|(_, cursor)| cursor.next <= event.id);
+            let lagging = cursors.sinks.iter().filter(|(_, cursor)| cursor.needs(event.id));
             (!was_held || is_queued || is_suppressed).then(|| EventProgress {
                 is_done: true,
                 is_held: is_queued && !is_suppressed,
@@ -186,12 +191,12 @@ impl<D: Driver> SqlEvents<D> {
     pub(super) async fn add_kept_progress<'e>(
         &self,
         session: &mut D::Session,
-        events: &'e [Event],
+        events: &[&'e Event],
         found: &mut Vec<(i64, EventProgress)>,
     ) -> Result<Vec<&'e Event>> {
         let mut all = BTreeMap::from_iter(found.drain(..));
         let mut unstored = Vec::new();
-        for (event, kept) in events.iter().zip(self.kept_progress(session, &Vec::from_iter(events)).await?) {
+        for (&event, kept) in events.iter().zip(self.kept_progress(session, events).await?) {
             match (all.get_mut(&event.id), kept) {
                 (Some(stored), Some(kept)) => stored.is_compensated = kept.is_compensated,
                 (None, Some(kept)) => {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 
 use super::journal::LARGE_EVENT;
-use super::{BYTES_PER_STATEMENT, SqlEvents, batches, commit_after};
+use super::{BYTES_PER_STATEMENT, SqlEvents, batches, commit_after, dispositions};
 use crate::db::sql::{Driver, Query, Session};
 use crate::error::{Error, Result};
 use crate::event::{Event, EventOp, LogDetails, Lsn, OrderKey, Position, StoredEncoder, StoredEvent};
@@ -97,6 +97,7 @@ impl<D: Driver> RetryStore for SqlEvents<D> {
         let inserts = self.retry_store_inserts(events).await?;
         let Some((mut session, sinks)) = self.leader_session(lease).await? else { return Ok(false) };
         let Some(sink) = sinks.iter().find(|it| it.id == sink.id && it.is_active) else { return Ok(false) };
+        self.store_dispositions(&mut session, &sinks, &dispositions::of_parked(sink.id, deliveries), None).await?;
         for query in inserts.into_iter().chain([self.sql.store_deliveries(sink.id, deliveries)]) {
             session.query(query).await?;
         }

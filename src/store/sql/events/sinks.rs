@@ -12,19 +12,35 @@ use crate::model::subscription::EventSelector;
 use crate::store::sql::statements::leases::Announced;
 use crate::store::{AdminQueries, EmittedTables, RegisteredSink, SinkPresence, SinkRegistry, SinkScope};
 
+fn is_incomplete(sink: &RegisteredSink) -> bool {
+    sink.slot.is_none() || sink.first_id.is_none()
+}
+
 impl<D: Driver> SqlEvents<D> {
-    /// Assigns the lowest free slot to each sink without one. A sink's row is deleted only once no bitmap has its bit.
-    /// The sinks' rows must already be committed, because their locks are what serializes two callers.
+    /// Assigns the lowest free slot to each sink without one, and its `first_id`. A sink's row is deleted only once no
+    /// bitmap has its bit. The sinks' rows must already be committed, because their locks are what serializes two
+    /// callers, and because no event after the newest may then be dispatched without them.
     async fn assign_slots(&self) -> Result<Vec<RegisteredSink>> {
+        let after_newest = self.newest_id().await?.saturating_add(1);
         let mut session = self.exclusive_session().await?;
+        let first_id = self.first_unread_of_log(&mut session).await?.unwrap_or(after_newest);
         let mut sinks = self.sql.registered_sinks().fetch(&mut session).await?;
         let taken = BTreeSet::from_iter(sinks.iter().filter_map(|sink| sink.slot));
-        let free = (0..).filter(|slot| !taken.contains(slot));
-        for (sink, slot) in sinks.iter_mut().filter(|sink| sink.slot.is_none()).zip(free) {
+        let mut free = (0..).filter(|slot| !taken.contains(slot));
+        for sink in sinks.iter_mut().filter(|sink| is_incomplete(sink)) {
+            let Some(slot) = sink.slot.or_else(|| free.next()) else { break };
             sink.slot = Some(slot);
-            session.query(self.sql.assign_slot(sink.id, slot)).await?;
+            session.query(self.sql.assign_slot(sink.id, slot, *sink.first_id.get_or_insert(first_id))).await?;
         }
         session.commit().await.map(|()| sinks)
+    }
+
+    /// For the log, returns the id with which a sink begins that is added while the sinks are locked.
+    async fn first_unread_of_log(&self, session: &mut D::Session) -> Result<Option<i64>> {
+        if !self.sql.is_retry_store() {
+            return Ok(None);
+        }
+        Ok(Some(self.read_cursors(session).await?.map_or(0, |cursors| cursors.end)))
     }
 
     /// Stores the announcement, unless all of its sinks already have it.
@@ -58,14 +74,19 @@ impl<D: Driver> SinkRegistry for SqlEvents<D> {
         changed.sort_unstable_by_key(|sink| sink.id);
         if !changed.is_empty() {
             let mut session = self.exclusive_session().await?;
+            let earlier = self.sql.registered_sinks().fetch(&mut session).await?;
+            let first_id = self.first_unread_of_log(&mut session).await?;
             for sink in &changed {
                 session.query(self.sql.register_sink(sink)).await?;
+                if !earlier.iter().any(|it| it.id == sink.id && it.is_active) {
+                    session.query(self.sql.mark_added(sink.id, first_id)).await?;
+                }
                 // A key can be left without a due event when `on-dead` changes, or a retired sink comes back.
                 session.query(self.sql.make_queue_heads_due(sink.id, sink.dead_blocks, None)).await?;
             }
             session.commit().await?;
         }
-        if !changed.is_empty() || known.iter().any(|sink| sink.slot.is_none()) {
+        if !changed.is_empty() || known.iter().any(is_incomplete) {
             known = self.assign_slots().await?;
         }
         self.slots.lock().extend(known.iter().filter_map(|sink| Some((sink.id, sink.slot?))));

@@ -33,6 +33,7 @@ IF OBJECT_ID(N'"dbo"."__afterword_deliveries"', N'U') IS NULL CREATE TABLE "dbo"
     "tracked" bit NOT NULL DEFAULT 0,
     "replays_whole" bit NOT NULL DEFAULT 0,
     "finished" nvarchar(max) COLLATE Latin1_General_BIN2 NULL,
+    "backoff_ms" bigint NULL,
     PRIMARY KEY (event_id, sink_id)
 )
 
@@ -86,6 +87,6 @@ ALTER TABLE "dbo"."Lines" ADD "published_at" datetime2(6) NULL
 
 UPDATE "dbo"."Lines" SET "published_at" = SYSUTCDATETIME() WHERE "published_at" IS NULL AND NOT EXISTS (SELECT 1 FROM "dbo"."__afterword_relays" AS r WHERE r.name = N'dbo.Lines')
 
-INSERT INTO "dbo"."__afterword_relays" (name, skipped, numbered) SELECT name, skipped, numbered FROM (SELECT N'dbo.Lines', 0, coalesce((SELECT max("afterword_order") FROM "dbo"."Lines"), 0)) AS excluded (name, skipped, numbered) WHERE NOT EXISTS (SELECT 1 FROM "dbo"."__afterword_relays" AS t WITH (FORCESEEK, UPDLOCK, HOLDLOCK) WHERE t.name = excluded.name)
+INSERT INTO "dbo"."__afterword_relays" (name, skipped, numbered) SELECT name, skipped, numbered FROM (SELECT N'dbo.Lines', 0, coalesce((SELECT max("afterword_order") FROM "dbo"."Lines"), 0)) AS excluded (name, skipped, numbered) WHERE NOT EXISTS (SELECT 1 FROM "dbo"."__afterword_relays" AS t WITH (FORCESEEK, UPDLOCK, HOLDLOCK) WHERE t.name = excluded.name COLLATE Latin1_General_BIN2)
 
 CREATE INDEX "afterword_84287bd7_unnumbered" ON "dbo"."Lines" ("afterword_order", "published_at", "afterword_arrival")

@@ -26,7 +26,7 @@ INSERT INTO "app"."__afterword_claims" (event_id, sinks) SELECT c0, c1 FROM (SEL
 SELECT t.id, dispatched_at IS NULL AND NOT dead AND coalesce(t.state, '') <> 'suppressed' FROM "app"."__outbox" AS t FORCE INDEX (PRIMARY) WHERE t.id IN (1,2) ORDER BY t.id FOR UPDATE
 
 -- record: store_deliveries
-INSERT INTO "app"."__afterword_deliveries" (sink_id, tracked, event_id, key_hash, attempts, failures, due_ms, state, error) SELECT 5, TRUE, c0, c1, c2, c3, c4, c5, c6 FROM (SELECT j.c0 AS c0, j.c1 AS c1, j.c2 AS c2, j.c3 AS c3, j.c4 AS c4, j.c5 AS c5, j.c6 AS c6, j.n FROM (SELECT c0, c1, c2, c3, c4, c5, c6, n FROM JSON_TABLE('[{"c0":"1","c1":"-3","c2":"0","c3":"0","c5":"waiting"}]', '$[*]' COLUMNS (n FOR ORDINALITY, c0 bigint PATH '$.c0', c1 bigint PATH '$.c1', c2 bigint PATH '$.c2', c3 bigint PATH '$.c3', c4 bigint PATH '$.c4', c5 longtext CHARACTER SET utf8mb4 COLLATE utf8mb4_bin PATH '$.c5', c6 longtext CHARACTER SET utf8mb4 COLLATE utf8mb4_bin PATH '$.c6')) u WHERE 1 = 1) j WHERE 1 = 1) m WHERE 1 = 1 ON DUPLICATE KEY UPDATE key_hash = VALUES(key_hash), attempts = VALUES(attempts), failures = VALUES(failures), due_ms = VALUES(due_ms), state = VALUES(state), error = VALUES(error)
+INSERT INTO "app"."__afterword_deliveries" (sink_id, tracked, event_id, key_hash, attempts, failures, backoff_ms, due_ms, state, error) SELECT 5, TRUE, c0, c1, c2, c3, c4, c5, c6, c7 FROM (SELECT j.c0 AS c0, j.c1 AS c1, j.c2 AS c2, j.c3 AS c3, j.c4 AS c4, j.c5 AS c5, j.c6 AS c6, j.c7 AS c7, j.n FROM (SELECT c0, c1, c2, c3, c4, c5, c6, c7, n FROM JSON_TABLE('[{"c0":"1","c1":"-3","c2":"0","c3":"0","c4":"0","c6":"waiting"}]', '$[*]' COLUMNS (n FOR ORDINALITY, c0 bigint PATH '$.c0', c1 bigint PATH '$.c1', c2 bigint PATH '$.c2', c3 bigint PATH '$.c3', c4 bigint PATH '$.c4', c5 bigint PATH '$.c5', c6 longtext CHARACTER SET utf8mb4 COLLATE utf8mb4_bin PATH '$.c6', c7 longtext CHARACTER SET utf8mb4 COLLATE utf8mb4_bin PATH '$.c7')) u WHERE 1 = 1) j WHERE 1 = 1) m WHERE 1 = 1 ON DUPLICATE KEY UPDATE key_hash = VALUES(key_hash), attempts = VALUES(attempts), failures = VALUES(failures), backoff_ms = VALUES(backoff_ms), due_ms = VALUES(due_ms), state = VALUES(state), error = VALUES(error)
 
 -- record: store_summaries
 INSERT INTO "app"."__afterword_deliveries" (event_id, sink_id, key_hash, state, finished) SELECT c0, -4450840375673487157, 0, 'accepted', c1 FROM (SELECT j.c0 AS c0, j.c1 AS c1, j.n FROM (SELECT c0, c1, n FROM JSON_TABLE('[{"c0":"1","c1":"101"}]', '$[*]' COLUMNS (n FOR ORDINALITY, c0 bigint PATH '$.c0', c1 longtext CHARACTER SET utf8mb4 COLLATE utf8mb4_bin PATH '$.c1')) u WHERE 1 = 1) j WHERE 1 = 1) m WHERE 1 = 1 ON DUPLICATE KEY UPDATE finished = VALUES(finished)
@@ -49,23 +49,23 @@ SELECT event_id FROM "app"."__afterword_deliveries" d WHERE event_id > 9 AND d.s
 -- parking: parked_keys
 SELECT k.c0, k.c1 FROM (SELECT j.c0 AS c0, j.c1 AS c1, j.c2 AS c2, j.n FROM (SELECT c0, c1, c2, n FROM JSON_TABLE('[{"c0":"5","c1":"-3","c2":"1"}]', '$[*]' COLUMNS (n FOR ORDINALITY, c0 bigint PATH '$.c0', c1 bigint PATH '$.c1', c2 bigint PATH '$.c2')) u WHERE 1 = 1) j WHERE 1 = 1) k WHERE (SELECT t.event_id FROM "app"."__afterword_deliveries" AS t FORCE INDEX ("__afterword_deliveries_waiting") WHERE t.key_hash = k.c1 AND t.sink_id = k.c0 AND t.state = 'waiting' ORDER BY t.key_hash, t.sink_id, t.event_id LIMIT 1 OFFSET 0) IS NOT NULL OR k.c2 = 1 AND (SELECT 1 FROM "app"."__afterword_deliveries" AS b FORCE INDEX ("__afterword_deliveries_dead") WHERE b.key_hash = k.c1 AND b.sink_id = k.c0 AND b.state = 'dead' AND b.event_id + 0 < 9223372036854775807 ORDER BY b.key_hash, b.sink_id LIMIT 1) IS NOT NULL
 
--- parking: earliest_due
-SELECT s.sink_id, coalesce((SELECT d.due_ms FROM "app"."__afterword_deliveries" d WHERE d.sink_id = s.sink_id AND d.due_ms IS NOT NULL ORDER BY d.due_ms LIMIT 1), CASE WHEN s.dead_blocks THEN CASE WHEN (SELECT 1 FROM "app"."__afterword_deliveries" d WHERE d.sink_id = s.sink_id AND d.state = 'dead' LIMIT 1) IS NOT NULL THEN 9223372036854775807 END END) FROM "app"."__afterword_sinks" s WHERE s.outbox = '__outbox'
+-- parking: check_sinks
+SELECT s.sink_id, coalesce((SELECT d.due_ms FROM "app"."__afterword_deliveries" d WHERE d.sink_id = s.sink_id AND d.due_ms IS NOT NULL ORDER BY d.due_ms LIMIT 1), CASE WHEN s.dead_blocks THEN CASE WHEN (SELECT 1 FROM "app"."__afterword_deliveries" d WHERE d.sink_id = s.sink_id AND d.state = 'dead' LIMIT 1) IS NOT NULL THEN 9223372036854775807 END END), s.retried_ms, s.paused_ms FROM "app"."__afterword_sinks" s WHERE s.outbox = '__outbox'
 
 -- parking: due_queue_heads
-SELECT k.event_id, k.key_hash, k.attempts, k.failures, k.replayed_ms, k.due_ms FROM "app"."__afterword_deliveries" AS k FORCE INDEX ("__afterword_deliveries_due") WHERE sink_id = 5 AND due_ms BETWEEN 0 AND 9 AND substring('1010000000000000000000000000000000000000000000000000000000000000', CAST(key_hash & 63 AS signed) + 1, 1) = '1' AND NOT (1 = 0) AND event_id + 0 = (SELECT t.event_id FROM "app"."__afterword_deliveries" AS t FORCE INDEX ("__afterword_deliveries_waiting") WHERE t.key_hash = k.key_hash AND t.sink_id = 5 AND t.state = 'waiting' ORDER BY t.key_hash, t.sink_id, t.event_id LIMIT 1 OFFSET 0) AND NOT ((SELECT 1 FROM "app"."__afterword_deliveries" AS b FORCE INDEX ("__afterword_deliveries_dead") WHERE b.key_hash = k.key_hash AND b.sink_id = 5 AND b.state = 'dead' AND b.event_id + 0 < k.event_id ORDER BY b.key_hash, b.sink_id LIMIT 1) IS NOT NULL) ORDER BY due_ms, event_id LIMIT 100
+SELECT k.event_id, k.key_hash, k.attempts, k.failures, k.backoff_ms, k.replayed_ms, k.due_ms FROM "app"."__afterword_deliveries" AS k FORCE INDEX ("__afterword_deliveries_due") WHERE sink_id = 5 AND due_ms BETWEEN 0 AND 9 AND substring('1010000000000000000000000000000000000000000000000000000000000000', CAST(key_hash & 63 AS signed) + 1, 1) = '1' AND NOT (1 = 0) AND event_id + 0 = (SELECT t.event_id FROM "app"."__afterword_deliveries" AS t FORCE INDEX ("__afterword_deliveries_waiting") WHERE t.key_hash = k.key_hash AND t.sink_id = 5 AND t.state = 'waiting' ORDER BY t.key_hash, t.sink_id, t.event_id LIMIT 1 OFFSET 0) AND NOT ((SELECT 1 FROM "app"."__afterword_deliveries" AS b FORCE INDEX ("__afterword_deliveries_dead") WHERE b.key_hash = k.key_hash AND b.sink_id = 5 AND b.state = 'dead' AND b.event_id + 0 < k.event_id ORDER BY b.key_hash, b.sink_id LIMIT 1) IS NOT NULL) ORDER BY due_ms, event_id LIMIT 100
 
 -- parking: queue_ends
 SELECT k.c0, coalesce((SELECT t.event_id FROM "app"."__afterword_deliveries" AS t FORCE INDEX ("__afterword_deliveries_waiting") WHERE t.key_hash = k.c0 AND t.sink_id = 5 AND t.state = 'waiting' ORDER BY t.key_hash, t.sink_id, t.event_id LIMIT 1 OFFSET 7), 9223372036854775807) FROM (SELECT j.c0 AS c0, j.n FROM (SELECT c0, n FROM JSON_TABLE('[{"c0":"-3"}]', '$[*]' COLUMNS (n FOR ORDINALITY, c0 bigint PATH '$.c0')) u WHERE 1 = 1) j WHERE 1 = 1) k
 
 -- parking: queues
-SELECT t.event_id, t.key_hash, t.attempts, t.failures, t.replayed_ms, t.due_ms FROM "app"."__afterword_deliveries" AS t FORCE INDEX ("__afterword_deliveries_waiting") WHERE (1 = 0 OR t.key_hash = -3 AND t.sink_id = 5 AND t.event_id <= 9) AND t.state = 'waiting' AND NOT ((SELECT 1 FROM "app"."__afterword_deliveries" AS b FORCE INDEX ("__afterword_deliveries_dead") WHERE b.key_hash = t.key_hash AND b.sink_id = 5 AND b.state = 'dead' AND b.event_id + 0 < t.event_id ORDER BY b.key_hash, b.sink_id LIMIT 1) IS NOT NULL)
+SELECT t.event_id, t.key_hash, t.attempts, t.failures, t.backoff_ms, t.replayed_ms, t.due_ms FROM "app"."__afterword_deliveries" AS t FORCE INDEX ("__afterword_deliveries_waiting") WHERE (1 = 0 OR t.key_hash = -3 AND t.sink_id = 5 AND t.event_id <= 9) AND t.state = 'waiting' AND NOT ((SELECT 1 FROM "app"."__afterword_deliveries" AS b FORCE INDEX ("__afterword_deliveries_dead") WHERE b.key_hash = t.key_hash AND b.sink_id = 5 AND b.state = 'dead' AND b.event_id + 0 < t.event_id ORDER BY b.key_hash, b.sink_id LIMIT 1) IS NOT NULL)
 
 -- parking: queue_ends_behind_replays
 SELECT k.c0, coalesce((SELECT t.event_id FROM "app"."__afterword_deliveries" AS t FORCE INDEX ("__afterword_deliveries_waiting") WHERE t.key_hash = k.c0 AND t.sink_id = 5 AND t.state = 'waiting' AND (t.replayed_ms IS NULL OR t.failures > 0) ORDER BY t.key_hash, t.sink_id, t.event_id LIMIT 1 OFFSET 7), 9223372036854775807) FROM (SELECT j.c0 AS c0, j.n FROM (SELECT c0, n FROM JSON_TABLE('[{"c0":"-3"}]', '$[*]' COLUMNS (n FOR ORDINALITY, c0 bigint PATH '$.c0')) u WHERE 1 = 1) j WHERE 1 = 1) k
 
 -- parking: queues_behind_replays
-SELECT t.event_id, t.key_hash, t.attempts, t.failures, t.replayed_ms, t.due_ms FROM "app"."__afterword_deliveries" AS t FORCE INDEX ("__afterword_deliveries_waiting") WHERE (1 = 0 OR t.key_hash = -3 AND t.sink_id = 5 AND t.event_id <= 9) AND t.state = 'waiting' AND (t.replayed_ms IS NULL OR t.failures > 0)
+SELECT t.event_id, t.key_hash, t.attempts, t.failures, t.backoff_ms, t.replayed_ms, t.due_ms FROM "app"."__afterword_deliveries" AS t FORCE INDEX ("__afterword_deliveries_waiting") WHERE (1 = 0 OR t.key_hash = -3 AND t.sink_id = 5 AND t.event_id <= 9) AND t.state = 'waiting' AND (t.replayed_ms IS NULL OR t.failures > 0)
 
 -- parking: next_due_time
 SELECT due_ms FROM "app"."__afterword_deliveries" WHERE sink_id = 5 AND due_ms > 9 ORDER BY due_ms LIMIT 1
@@ -101,22 +101,25 @@ UPDATE "app"."__afterword_deliveries" AS d FORCE INDEX (PRIMARY) SET uncovered =
 SELECT event_id, uncovered, tracked, replays_whole FROM "app"."__afterword_deliveries" AS d FORCE INDEX (PRIMARY) WHERE d.event_id IN (1,2) AND d.sink_id + 0 = 5
 
 -- sinks: registered_sinks
-SELECT sink_id, deployment, name, state = 'active', dead_blocks, slot FROM "app"."__afterword_sinks" AS t WHERE t.outbox = '__outbox' ORDER BY deployment, name
+SELECT sink_id, deployment, name, state = 'active', dead_blocks, slot, added_ms, first_id, paused_ms, paused_by, stopped FROM "app"."__afterword_sinks" AS t WHERE t.outbox = '__outbox' ORDER BY deployment, name
 
 -- sinks: sink_presence
 SELECT sink_id, deployment, t.state = 'active' AND NOT EXISTS (SELECT 1 FROM "app"."__afterword_leases" l WHERE l.sink_id = t.sink_id AND l.expires_ms > CAST(UNIX_TIMESTAMP(NOW(3)) * 1000 AS signed)), (CAST(UNIX_TIMESTAMP(NOW(3)) * 1000 AS signed)) - unserved_ms FROM "app"."__afterword_sinks" AS t WHERE t.outbox = '__outbox' AND t.state = 'active'
 
 -- sinks: lock_sinks
-SELECT 1 FROM "app"."__afterword_sinks" t WHERE outbox = '__outbox' ORDER BY sink_id FOR UPDATE
+SELECT sink_id, paused_ms FROM "app"."__afterword_sinks" t WHERE outbox = '__outbox' ORDER BY sink_id FOR UPDATE
 
 -- sinks: lock_active_sinks
-SELECT 1 FROM "app"."__afterword_sinks" t WHERE sink_id IN (1,2) AND state = 'active' ORDER BY sink_id FOR UPDATE
+SELECT sink_id, paused_ms FROM "app"."__afterword_sinks" t WHERE sink_id IN (1,2) AND state = 'active' ORDER BY sink_id FOR UPDATE
 
 -- sinks: register_sink
 INSERT INTO "app"."__afterword_sinks" (sink_id, outbox, deployment, name, state, dead_blocks) VALUES (5, '__outbox', '', 'hook', 'active', TRUE) ON DUPLICATE KEY UPDATE state = 'active', dead_blocks = TRUE
 
+-- sinks: mark_added
+UPDATE "app"."__afterword_sinks" SET added_ms = CAST(UNIX_TIMESTAMP(NOW(3)) * 1000 AS signed), first_id = NULL WHERE sink_id = 5
+
 -- sinks: assign_slot
-UPDATE "app"."__afterword_sinks" SET slot = 0 WHERE sink_id = 5
+UPDATE "app"."__afterword_sinks" SET slot = 0, first_id = 1 WHERE sink_id = 5
 
 -- sinks: announcements
 SELECT subscription FROM "app"."__afterword_sinks" WHERE sink_id = 5
@@ -128,7 +131,7 @@ UPDATE "app"."__afterword_sinks" SET unserved_ms = CAST(UNIX_TIMESTAMP(NOW(3)) *
 UPDATE "app"."__afterword_sinks" SET emitting = '{}', announced_ms = CAST(UNIX_TIMESTAMP(NOW(3)) * 1000 AS signed) WHERE outbox = '__outbox' AND deployment = ''
 
 -- sinks: mark_retiring
-UPDATE "app"."__afterword_sinks" AS t SET state = 'retiring' WHERE sink_id = 5 AND t.state = 'active' AND NOT EXISTS (SELECT 1 FROM "app"."__afterword_leases" l WHERE l.sink_id = t.sink_id AND l.expires_ms > CAST(UNIX_TIMESTAMP(NOW(3)) * 1000 AS signed))
+UPDATE "app"."__afterword_sinks" AS t SET state = 'retiring', paused_ms = NULL, paused_by = NULL, stopped = FALSE WHERE sink_id = 5 AND t.state = 'active' AND NOT EXISTS (SELECT 1 FROM "app"."__afterword_leases" l WHERE l.sink_id = t.sink_id AND l.expires_ms > CAST(UNIX_TIMESTAMP(NOW(3)) * 1000 AS signed))
 
 -- sinks: mark_retired
 UPDATE "app"."__afterword_sinks" SET state = 'retired' WHERE state = 'retiring' AND sink_id IN (1,2)
@@ -140,7 +143,7 @@ SELECT sink_id FROM "app"."__afterword_sinks" AS t WHERE t.outbox = '__outbox' A
 DELETE t FROM "app"."__afterword_sinks" AS t WHERE CASE WHEN t.state = 'retired' AND (SELECT 1 FROM "app"."__afterword_deliveries" d WHERE d.sink_id + 0 = t.sink_id AND d.state = 'dead' LIMIT 1) IS NULL THEN (SELECT 1 FROM "app"."__afterword_deliveries" d WHERE d.sink_id + 0 = t.sink_id OR d.sink_id + 0 = -4450840375673487157 AND substring(d.finished, CAST(t.slot AS signed) + 1, 1) = '1' LIMIT 1) ELSE 1 END IS NULL AND sink_id IN (1,2)
 
 -- leases: subscribers
-SELECT l.lease_id, l.instance_id, l.shards, l.expires_ms - (CAST(UNIX_TIMESTAMP(NOW(3)) * 1000 AS signed)), (CAST(UNIX_TIMESTAMP(NOW(3)) * 1000 AS signed)) - s.announced_ms, s.sink_id, l.leaving, l.subscription, s.subscription, s.emitting FROM "app"."__afterword_sinks" s LEFT JOIN "app"."__afterword_leases" l ON l.sink_id = s.sink_id WHERE s.sink_id IN (1,2)
+SELECT l.lease_id, l.instance_id, l.shards, l.expires_ms - (CAST(UNIX_TIMESTAMP(NOW(3)) * 1000 AS signed)), (CAST(UNIX_TIMESTAMP(NOW(3)) * 1000 AS signed)) - s.announced_ms, s.sink_id, l.leaving, l.subscription, s.subscription, s.emitting, s.paused_ms FROM "app"."__afterword_sinks" s LEFT JOIN "app"."__afterword_leases" l ON l.sink_id = s.sink_id WHERE s.sink_id IN (1,2)
 
 -- leases: live_leases
 SELECT sink_id, instance_id, shards, instance FROM "app"."__afterword_leases" WHERE expires_ms > CAST(UNIX_TIMESTAMP(NOW(3)) * 1000 AS signed) AND sink_id IN (SELECT sink_id FROM "app"."__afterword_sinks" AS t WHERE t.outbox = '__outbox') ORDER BY instance, instance_id
@@ -166,8 +169,53 @@ DELETE FROM "app"."__afterword_leases" WHERE sink_id IN (5) AND lease_id IN (4)
 -- leases: delete_leases_of_sink
 DELETE FROM "app"."__afterword_leases" WHERE sink_id = 5
 
+-- controls: pause_sink
+UPDATE "app"."__afterword_sinks" SET paused_ms = coalesce(paused_ms, CAST(UNIX_TIMESTAMP(NOW(3)) * 1000 AS signed)), paused_by = 'ann' WHERE sink_id = 5
+
+-- controls: resume_sink
+UPDATE "app"."__afterword_sinks" SET paused_ms = NULL, paused_by = NULL, stopped = FALSE WHERE sink_id = 5 AND paused_by = 'ann'
+
+-- controls: confirm_pause
+UPDATE "app"."__afterword_sinks" SET stopped = TRUE WHERE sink_id = 5 AND paused_ms = 9
+
+-- controls: mark_retried
+UPDATE "app"."__afterword_sinks" SET retried_ms = CAST(UNIX_TIMESTAMP(NOW(3)) * 1000 AS signed) WHERE sink_id = 5
+
+-- controls: backing_off
+SELECT event_id FROM "app"."__afterword_deliveries" AS d FORCE INDEX (PRIMARY) WHERE event_id > 1 AND sink_id + 0 = 5 AND due_ms + 0 > 9 AND due_ms + 0 < 9223372036854775807 AND failures > 0 ORDER BY event_id LIMIT 4096
+
+-- controls: skip_backoff
+UPDATE "app"."__afterword_deliveries" AS d FORCE INDEX (PRIMARY) SET backoff_ms = CASE WHEN backoff_ms > due_ms - 9 THEN backoff_ms - (due_ms - 9) ELSE 0 END, due_ms = 1 WHERE event_id IN (1,2) AND sink_id + 0 = 5 AND due_ms + 0 > 9 AND due_ms + 0 < 9223372036854775807
+
+-- controls: extend_reservation
+UPDATE "app"."__afterword_sinks" SET reserved_us = CASE WHEN reserved_us - (CAST(UNIX_TIMESTAMP(NOW(3)) * 1000 AS signed)) * 1000 BETWEEN 0 AND 10000000 THEN reserved_us ELSE (CAST(UNIX_TIMESTAMP(NOW(3)) * 1000 AS signed)) * 1000 END + 10000000 WHERE sink_id = 5
+
+-- controls: reserved_for
+SELECT reserved_us - (CAST(UNIX_TIMESTAMP(NOW(3)) * 1000 AS signed)) * 1000 FROM "app"."__afterword_sinks" WHERE sink_id = 5
+
+-- dispositions: insert_dispositions
+INSERT INTO "app"."__afterword_dispositions" (capture, bucket, recorded_ms, nonce, discarded_by, entries) SELECT -4450840375673487157, c0, CAST(UNIX_TIMESTAMP(NOW(3)) * 1000 AS signed), 3, 'ann', c1 FROM (SELECT j.c0 AS c0, j.c1 AS c1, j.n FROM (SELECT c0, c1, n FROM JSON_TABLE('[{"c0":"0","c1":"[]"}]', '$[*]' COLUMNS (n FOR ORDINALITY, c0 bigint PATH '$.c0', c1 longtext CHARACTER SET utf8mb4 COLLATE utf8mb4_bin PATH '$.c1')) u WHERE 1 = 1) j WHERE 1 = 1) m
+
+-- dispositions: dispositions_in
+SELECT bucket, recorded_ms, discarded_by, entries FROM "app"."__afterword_dispositions" p WHERE p.capture = -4450840375673487157 AND bucket IN (1,2) AND discarded_by IS NOT NULL ORDER BY bucket, recorded_ms
+
+-- dispositions: last_discarded_bucket
+SELECT bucket FROM "app"."__afterword_dispositions" p WHERE p.capture = -4450840375673487157 AND bucket >= 1 AND discarded_by IS NOT NULL ORDER BY capture DESC, bucket DESC LIMIT 1
+
+-- dispositions: first_bucket
+SELECT bucket FROM "app"."__afterword_dispositions" p WHERE p.capture = -4450840375673487157 AND bucket >= 1 ORDER BY capture, bucket LIMIT 1
+
+-- dispositions: empty_buckets
+SELECT k.c0 FROM (SELECT j.c0 AS c0, j.c1 AS c1, j.c2 AS c2, j.n FROM (SELECT c0, c1, c2, n FROM JSON_TABLE('[{"c0":"1","c1":"1024","c2":"2047"},{"c0":"2","c1":"2048","c2":"3071"}]', '$[*]' COLUMNS (n FOR ORDINALITY, c0 bigint PATH '$.c0', c1 bigint PATH '$.c1', c2 bigint PATH '$.c2')) u WHERE 1 = 1) j WHERE 1 = 1) k WHERE (SELECT 1 FROM "app"."__afterword_dispositions" p WHERE p.capture = -4450840375673487157 AND p.bucket = k.c0 LIMIT 1) IS NOT NULL AND (SELECT 1 FROM "app"."__outbox" AS t FORCE INDEX (PRIMARY) WHERE t.id BETWEEN k.c1 AND k.c2 ORDER BY t.id LIMIT 1) IS NULL
+
+-- dispositions: delete_dispositions
+DELETE FROM "app"."__afterword_dispositions" WHERE capture = -4450840375673487157 AND bucket IN (1,2) AND recorded_ms < (CAST(UNIX_TIMESTAMP(NOW(3)) * 1000 AS signed)) - 10000
+
 -- admin: backlog
 WITH held AS  (SELECT key_hash AS c0 FROM "app"."__afterword_deliveries" r WHERE sink_id = 5 AND due_ms = 9223372036854775807) SELECT b.events, (SELECT t.created_at FROM "app"."__outbox" t WHERE t.id = b.oldest), (SELECT count(*) FROM "app"."__afterword_deliveries" r WHERE sink_id = 5 AND due_ms < 9223372036854775807 AND failures > 0 AND (SELECT 1 FROM "app"."__outbox" t WHERE t.id = r.event_id AND CAST(t."tenant" AS char) = 'acme') IS NOT NULL), (SELECT count(*) FROM "app"."__afterword_deliveries" r WHERE sink_id = 5 AND state = 'dead' AND (SELECT 1 FROM "app"."__outbox" t WHERE t.id = r.event_id AND CAST(t."tenant" AS char) = 'acme') IS NOT NULL), (SELECT error FROM "app"."__afterword_deliveries" r WHERE sink_id = 5 AND due_ms < 9223372036854775807 AND failures > 0 AND (SELECT 1 FROM "app"."__outbox" t WHERE t.id = r.event_id AND CAST(t."tenant" AS char) = 'acme') IS NOT NULL ORDER BY failures DESC LIMIT 1) FROM (SELECT count(*) AS events, min(t.id) AS oldest FROM "app"."__outbox" AS t FORCE INDEX (PRIMARY) WHERE dispatched_at IS NULL AND NOT dead AND coalesce(t.state, '') <> 'suppressed' AND NOT (coalesce(t.state, '') = 'pending_hold') AND CASE WHEN (SELECT 1 FROM "app"."__afterword_deliveries" d WHERE d.event_id = t.id AND d.sink_id = 5) IS NULL THEN CASE WHEN (SELECT 1 FROM "app"."__afterword_deliveries" f WHERE f.event_id = t.id AND f.sink_id = -4450840375673487157 AND substring(f.finished, CAST((SELECT slot FROM "app"."__afterword_sinks" WHERE sink_id = 5) AS signed) + 1, 1) = '1') IS NOT NULL THEN 0 ELSE 1 END ELSE (SELECT 1 FROM "app"."__afterword_deliveries" d WHERE d.event_id = t.id AND d.sink_id = 5 AND d.state = 'waiting' AND d.key_hash NOT IN (SELECT c0 FROM held)) END = 1 AND CAST(t."tenant" AS char) = 'acme') b
+
+-- admin: blocked_by_dead
+SELECT count(*) FROM "app"."__afterword_deliveries" r WHERE r.sink_id + 0 = 5 AND r.state = 'waiting' AND (SELECT 1 FROM "app"."__afterword_deliveries" AS b FORCE INDEX ("__afterword_deliveries_dead") WHERE b.key_hash = r.key_hash AND b.sink_id = 5 AND b.state = 'dead' AND b.event_id + 0 < r.event_id ORDER BY b.key_hash, b.sink_id LIMIT 1) IS NOT NULL
 
 -- admin: held_totals
 SELECT b.events, b.sets, (SELECT t.created_at FROM "app"."__outbox" t WHERE t.id = b.oldest) FROM (SELECT count(*) AS events, count(DISTINCT m.change_set_id) AS sets, min(CASE WHEN m.change_set_id IS NOT NULL THEN t.id END) AS oldest FROM "app"."__outbox" AS t FORCE INDEX (PRIMARY) LEFT JOIN "app"."__afterword_terms" m ON m.change_set_id = t.change_set_id AND m.approver_roles IS NOT NULL WHERE dispatched_at IS NULL AND NOT dead AND coalesce(t.state, '') <> 'suppressed' AND coalesce(t.state, '') = 'pending_hold') b
@@ -188,7 +236,7 @@ SELECT t."id", t."aggregate", t."op", t."payload", t."tenant", t."created_at", t
 SELECT t.id, t.dispatched_at, t.attempts, t.dead, coalesce(t.state, '') = 'pending_hold', coalesce(t.state, '') = 'suppressed', (SELECT compensated_by FROM "app"."__afterword_claims" c WHERE c.event_id = t.id) IS NOT NULL, t.dispatched_at IS NOT NULL FROM "app"."__outbox" AS t FORCE INDEX (PRIMARY) WHERE t.id IN (1,2) ORDER BY t.id
 
 -- admin: full_delivery_rows
-SELECT event_id, sink_id, key_hash, attempts, failures, due_ms, state, error, finished FROM "app"."__afterword_deliveries" d WHERE d.event_id IN (1,2) AND d.sink_id + 0 IN (SELECT sink_id FROM "app"."__afterword_sinks" WHERE outbox = '__outbox' UNION ALL SELECT -4450840375673487157 AS sink_id)
+SELECT event_id, sink_id, key_hash, attempts, failures, backoff_ms, due_ms, state, error, finished FROM "app"."__afterword_deliveries" d WHERE d.event_id IN (1,2) AND d.sink_id + 0 IN (SELECT sink_id FROM "app"."__afterword_sinks" WHERE outbox = '__outbox' UNION ALL SELECT -4450840375673487157 AS sink_id)
 
 -- admin: mark_replayed
 UPDATE "app"."__afterword_deliveries" AS d FORCE INDEX (PRIMARY) SET replayed_ms = CAST(UNIX_TIMESTAMP(NOW(3)) * 1000 AS signed), replays_whole = TRUE WHERE event_id IN (1,2) AND sink_id = 5
@@ -313,8 +361,14 @@ UPDATE "app"."__afterword_logs" SET deployment = '', lease_id = 4, instance_id =
 -- leadership: resign_leadership
 UPDATE "app"."__afterword_logs" SET lease_id = 0, expires_ms = 0 WHERE slot = 'afterword' AND lease_id = 4
 
+-- leadership: end_expired_leadership
+UPDATE "app"."__afterword_logs" SET lease_id = 0 WHERE slot = 'afterword' AND expires_ms <= CAST(UNIX_TIMESTAMP(NOW(3)) * 1000 AS signed)
+
 -- checkpoints: store_checkpoint
-UPDATE "app"."__afterword_logs" SET bookmark = coalesce('{}', bookmark), partitions = coalesce(NULL, partitions), trouble = NULL, cursors = '{}', expires_ms = CAST(UNIX_TIMESTAMP(NOW(3)) * 1000 AS signed) + 10000 WHERE slot = 'afterword' AND lease_id = 4
+UPDATE "app"."__afterword_logs" SET bookmark = coalesce('{}', bookmark), partitions = coalesce(NULL, partitions), trouble = NULL, cursors = '{}', buffered = '{}', expires_ms = CAST(UNIX_TIMESTAMP(NOW(3)) * 1000 AS signed) + 10000 WHERE slot = 'afterword' AND lease_id = 4
+
+-- checkpoints: buffered_events
+SELECT buffered FROM "app"."__afterword_logs" WHERE slot = 'afterword' AND expires_ms > CAST(UNIX_TIMESTAMP(NOW(3)) * 1000 AS signed)
 
 -- checkpoints: store_first_checkpoint
 UPDATE "app"."__afterword_logs" SET bookmark = '{}', deployment = '' WHERE slot = 'afterword' AND bookmark IS NULL
@@ -343,8 +397,11 @@ SELECT first_id, last_id, events FROM "app"."__afterword_journal" t WHERE captur
 -- journal: block_time
 SELECT b.created_at FROM "app"."__afterword_journal" b WHERE capture = -3265937679168596351 AND last_id >= 1 ORDER BY capture, last_id, part LIMIT 1
 
--- journal: kept_blocks
-SELECT first_id, last_id, kept_ms FROM "app"."__afterword_journal" t WHERE capture = -3265937679168596351 AND last_id <= coalesce((SELECT last_id FROM "app"."__afterword_journal" b WHERE capture = -3265937679168596351 AND last_id >= 9 ORDER BY capture, last_id, part LIMIT 1), 9) AND first_id < 9 AND part = 0 AND kept_ms >= 1 ORDER BY capture DESC, last_id DESC LIMIT 100
+-- journal: listed_blocks
+SELECT first_id, last_id, kept_ms FROM "app"."__afterword_journal" t WHERE capture = -3265937679168596351 AND last_id <= coalesce((SELECT last_id FROM "app"."__afterword_journal" b WHERE capture = -3265937679168596351 AND last_id >= 9 ORDER BY capture, last_id, part LIMIT 1), 9) AND first_id < 9 AND part = 0 AND (kept_ms >= 1 OR last_id + 0 >= 5) ORDER BY capture DESC, last_id DESC LIMIT 100
+
+-- journal: empty_buckets
+SELECT k.c0 FROM (SELECT j.c0 AS c0, j.c1 AS c1, j.c2 AS c2, j.n FROM (SELECT c0, c1, c2, n FROM JSON_TABLE('[{"c0":"1","c1":"1024","c2":"2047"},{"c0":"2","c1":"2048","c2":"3071"}]', '$[*]' COLUMNS (n FOR ORDINALITY, c0 bigint PATH '$.c0', c1 bigint PATH '$.c1', c2 bigint PATH '$.c2')) u WHERE 1 = 1) j WHERE 1 = 1) k WHERE (SELECT 1 FROM "app"."__afterword_dispositions" p WHERE p.capture = -3265937679168596351 AND p.bucket = k.c0 LIMIT 1) IS NOT NULL AND (SELECT 1 FROM "app"."__afterword_spool" AS t FORCE INDEX (PRIMARY) WHERE t.id BETWEEN k.c1 AND k.c2 ORDER BY t.id LIMIT 1) IS NULL AND coalesce((SELECT b.first_id FROM "app"."__afterword_journal" b WHERE b.capture = -3265937679168596351 AND b.last_id >= k.c1 ORDER BY b.capture, b.last_id LIMIT 1), 9223372036854775807) > k.c2
 
 -- journal: event_schemas
 SELECT id, definition FROM "app"."__afterword_event_schemas" WHERE id IN (1,2)
@@ -425,16 +482,16 @@ INSERT INTO "app"."__afterword_log_sets" (capture, id, commit_lsn, first_event, 
 UPDATE "app"."__afterword_log_sets" SET state = 'undone', release_us = NULL, settled_us = 1000 * CAST(UNIX_TIMESTAMP(NOW(3)) * 1000 AS signed) WHERE capture = -3265937679168596351 AND id IN (1,2)
 
 -- log sets: find_sets
-SELECT id, commit_lsn, first_event, last_event, created_us, expires_us, release_us, state, requester, tenant, txid, details, decision FROM "app"."__afterword_log_sets" t WHERE capture = -3265937679168596351 AND (1 = 0 OR replace(roles, '<1b8abe334d67bdc1>', '') = '' OR roles IS NULL AND tenant IS NULL AND (requester = 'ann' OR tags LIKE '%<0b4cf541687a1148>%')) AND tags LIKE '%<0b4cf541687a1148>%' AND CASE WHEN state IN ('held', 'partial') AND release_us IS NULL AND settled_us IS NULL AND expires_us <= 9 THEN 'released' ELSE state END = 'held' AND id IN (SELECT owner FROM (SELECT word, owner, bits FROM "app"."__afterword_bitmaps" WHERE kind = -3265937679168596352 AND word IN (0) UNION ALL SELECT key_word, id, key_bits FROM "app"."__afterword_log_sets" WHERE key_word IN (0) AND capture + 0 = -3265937679168596351) w WHERE bits & 2 <> 0) ORDER BY id + 0 DESC LIMIT 20 OFFSET 0
+SELECT id, commit_lsn, first_event, last_event, created_us, expires_us, release_us, state, requester, tenant, txid, details, decisions FROM "app"."__afterword_log_sets" t WHERE capture = -3265937679168596351 AND (1 = 0 OR replace(roles, '<1b8abe334d67bdc1>', '') = '' OR roles IS NULL AND tenant IS NULL AND (requester = 'ann' OR tags LIKE '%<0b4cf541687a1148>%')) AND tags LIKE '%<0b4cf541687a1148>%' AND CASE WHEN state IN ('held', 'partial') AND release_us IS NULL AND settled_us IS NULL AND expires_us <= 9 THEN 'released' ELSE state END = 'held' AND id IN (SELECT owner FROM (SELECT word, owner, bits FROM "app"."__afterword_bitmaps" WHERE kind = -3265937679168596352 AND word IN (0) UNION ALL SELECT key_word, id, key_bits FROM "app"."__afterword_log_sets" WHERE key_word IN (0) AND capture + 0 = -3265937679168596351) w WHERE bits & 2 <> 0) ORDER BY id + 0 DESC LIMIT 20 OFFSET 0
 
 -- log sets: find_sets
-SELECT id, commit_lsn, first_event, last_event, created_us, expires_us, release_us, state, requester, tenant, txid, details, decision FROM "app"."__afterword_log_sets" t WHERE capture + 0 = -3265937679168596351 AND (1 = 0 OR replace(roles, '<1b8abe334d67bdc1>', '') = '' OR roles IS NULL AND tenant IS NULL AND (requester = 'ann' OR tags LIKE '%<0b4cf541687a1148>%')) AND row_count >= 100 AND row_count > 1 AND CASE WHEN state IN ('held', 'partial') AND release_us IS NULL AND settled_us IS NULL AND expires_us <= 9 THEN 'released' ELSE state END = 'held' ORDER BY id + 0 DESC LIMIT 20 OFFSET 0
+SELECT id, commit_lsn, first_event, last_event, created_us, expires_us, release_us, state, requester, tenant, txid, details, decisions FROM "app"."__afterword_log_sets" t WHERE capture + 0 = -3265937679168596351 AND (1 = 0 OR replace(roles, '<1b8abe334d67bdc1>', '') = '' OR roles IS NULL AND tenant IS NULL AND (requester = 'ann' OR tags LIKE '%<0b4cf541687a1148>%')) AND row_count >= 100 AND row_count > 1 AND CASE WHEN state IN ('held', 'partial') AND release_us IS NULL AND settled_us IS NULL AND expires_us <= 9 THEN 'released' ELSE state END = 'held' ORDER BY id + 0 DESC LIMIT 20 OFFSET 0
 
 -- log sets: count_sets
 SELECT count(*) FROM "app"."__afterword_log_sets" t WHERE capture = -3265937679168596351 AND (1 = 0 OR replace(roles, '<1b8abe334d67bdc1>', '') = '' OR roles IS NULL AND tenant IS NULL AND (requester = 'ann' OR tags LIKE '%<0b4cf541687a1148>%')) AND CASE WHEN state IN ('held', 'partial') AND release_us IS NULL AND settled_us IS NULL AND expires_us <= 9 THEN 'released' ELSE state END = 'held'
 
 -- log sets: set_of_commit
-SELECT id, commit_lsn, first_event, last_event, created_us, expires_us, release_us, state, requester, tenant, txid, details, decision FROM "app"."__afterword_log_sets" WHERE commit_lsn = 9 AND created_us = 1 AND capture + 0 = -3265937679168596351
+SELECT id, commit_lsn, first_event, last_event, created_us, expires_us, release_us, state, requester, tenant, txid, details, decisions FROM "app"."__afterword_log_sets" WHERE commit_lsn = 9 AND created_us = 1 AND capture + 0 = -3265937679168596351
 
 -- log sets: due_for_release
 SELECT id FROM "app"."__afterword_log_sets" WHERE release_us <= 9 AND capture + 0 = -3265937679168596351 ORDER BY release_us LIMIT 100

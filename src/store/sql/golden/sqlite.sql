@@ -26,7 +26,7 @@ INSERT INTO "__afterword_claims" (event_id, sinks) SELECT c0, c1 FROM (SELECT va
 SELECT t.id, dispatched_at IS NULL AND NOT dead AND coalesce(t.state, '') <> 'suppressed' FROM "__outbox" AS t WHERE t.id IN (SELECT value FROM json_each(?1)) ORDER BY t.id
 
 -- record: store_deliveries
-INSERT INTO "__afterword_deliveries" (sink_id, tracked, event_id, key_hash, attempts, failures, due_ms, state, error) SELECT ?2, TRUE, c0, c1, c2, c3, c4, c5, c6 FROM (SELECT value ->> 0 AS c0, value ->> 1 AS c1, value ->> 2 AS c2, value ->> 3 AS c3, value ->> 4 AS c4, value ->> 5 AS c5, value ->> 6 AS c6, key + 1 AS n FROM json_each(?1) LIMIT -1 OFFSET 0) m WHERE 1 = 1 ON CONFLICT (event_id, sink_id) DO UPDATE SET key_hash = excluded.key_hash, attempts = excluded.attempts, failures = excluded.failures, due_ms = excluded.due_ms, state = excluded.state, error = excluded.error
+INSERT INTO "__afterword_deliveries" (sink_id, tracked, event_id, key_hash, attempts, failures, backoff_ms, due_ms, state, error) SELECT ?2, TRUE, c0, c1, c2, c3, c4, c5, c6, c7 FROM (SELECT value ->> 0 AS c0, value ->> 1 AS c1, value ->> 2 AS c2, value ->> 3 AS c3, value ->> 4 AS c4, value ->> 5 AS c5, value ->> 6 AS c6, value ->> 7 AS c7, key + 1 AS n FROM json_each(?1) LIMIT -1 OFFSET 0) m WHERE 1 = 1 ON CONFLICT (event_id, sink_id) DO UPDATE SET key_hash = excluded.key_hash, attempts = excluded.attempts, failures = excluded.failures, backoff_ms = excluded.backoff_ms, due_ms = excluded.due_ms, state = excluded.state, error = excluded.error
 
 -- record: store_summaries
 INSERT INTO "__afterword_deliveries" (event_id, sink_id, key_hash, state, finished) SELECT c0, -4450840375673487157, 0, 'accepted', c1 FROM (SELECT value ->> 0 AS c0, value ->> 1 AS c1, key + 1 AS n FROM json_each(?1) LIMIT -1 OFFSET 0) m WHERE 1 = 1 ON CONFLICT (event_id, sink_id) DO UPDATE SET finished = excluded.finished
@@ -49,23 +49,23 @@ SELECT event_id FROM "__afterword_deliveries" d WHERE event_id > ?1 AND d.sink_i
 -- parking: parked_keys
 SELECT k.c0, k.c1 FROM (SELECT value ->> 0 AS c0, value ->> 1 AS c1, value ->> 2 AS c2, key + 1 AS n FROM json_each(?1) LIMIT -1 OFFSET 0) k WHERE (SELECT t.event_id FROM "__afterword_deliveries" AS t WHERE t.key_hash BETWEEN k.c1 AND k.c1 AND t.sink_id BETWEEN k.c0 AND k.c0 AND t.state = 'waiting' ORDER BY t.key_hash, t.sink_id, t.event_id LIMIT 1 OFFSET 0) IS NOT NULL OR k.c2 = 1 AND (SELECT 1 FROM "__afterword_deliveries" AS b WHERE b.key_hash BETWEEN k.c1 AND k.c1 AND b.sink_id BETWEEN k.c0 AND k.c0 AND b.state = 'dead' AND b.event_id + 0 < 9223372036854775807 ORDER BY b.key_hash, b.sink_id LIMIT 1) IS NOT NULL
 
--- parking: earliest_due
-SELECT s.sink_id, coalesce((SELECT d.due_ms FROM "__afterword_deliveries" d WHERE d.sink_id = s.sink_id AND d.due_ms IS NOT NULL ORDER BY d.due_ms LIMIT 1), CASE WHEN s.dead_blocks THEN CASE WHEN (SELECT 1 FROM "__afterword_deliveries" d WHERE d.sink_id = s.sink_id AND d.state = 'dead' LIMIT 1) IS NOT NULL THEN 9223372036854775807 END END) FROM "__afterword_sinks" s WHERE s.outbox = ?1
+-- parking: check_sinks
+SELECT s.sink_id, coalesce((SELECT d.due_ms FROM "__afterword_deliveries" d WHERE d.sink_id = s.sink_id AND d.due_ms IS NOT NULL ORDER BY d.due_ms LIMIT 1), CASE WHEN s.dead_blocks THEN CASE WHEN (SELECT 1 FROM "__afterword_deliveries" d WHERE d.sink_id = s.sink_id AND d.state = 'dead' LIMIT 1) IS NOT NULL THEN 9223372036854775807 END END), s.retried_ms, s.paused_ms FROM "__afterword_sinks" s WHERE s.outbox = ?1
 
 -- parking: due_queue_heads
-SELECT k.event_id, k.key_hash, k.attempts, k.failures, k.replayed_ms, k.due_ms FROM "__afterword_deliveries" AS k WHERE sink_id = 5 AND due_ms BETWEEN ?1 AND ?2 AND substring(?3, CAST(key_hash & 63 AS integer) + 1, 1) = '1' AND key_hash NOT IN (SELECT c0 FROM (SELECT value ->> 0 AS c0, key + 1 AS n FROM json_each(?4) LIMIT -1 OFFSET 0) x) AND event_id + 0 = (SELECT t.event_id FROM "__afterword_deliveries" AS t WHERE t.key_hash BETWEEN k.key_hash AND k.key_hash AND t.sink_id BETWEEN 5 AND 5 AND t.state = 'waiting' ORDER BY t.key_hash, t.sink_id, t.event_id LIMIT 1 OFFSET 0) AND NOT ((SELECT 1 FROM "__afterword_deliveries" AS b WHERE b.key_hash BETWEEN k.key_hash AND k.key_hash AND b.sink_id BETWEEN 5 AND 5 AND b.state = 'dead' AND b.event_id + 0 < k.event_id ORDER BY b.key_hash, b.sink_id LIMIT 1) IS NOT NULL) ORDER BY due_ms, event_id LIMIT ?5
+SELECT k.event_id, k.key_hash, k.attempts, k.failures, k.backoff_ms, k.replayed_ms, k.due_ms FROM "__afterword_deliveries" AS k WHERE sink_id = 5 AND due_ms BETWEEN ?1 AND ?2 AND substring(?3, CAST(key_hash & 63 AS integer) + 1, 1) = '1' AND key_hash NOT IN (SELECT c0 FROM (SELECT value ->> 0 AS c0, key + 1 AS n FROM json_each(?4) LIMIT -1 OFFSET 0) x) AND event_id + 0 = (SELECT t.event_id FROM "__afterword_deliveries" AS t WHERE t.key_hash BETWEEN k.key_hash AND k.key_hash AND t.sink_id BETWEEN 5 AND 5 AND t.state = 'waiting' ORDER BY t.key_hash, t.sink_id, t.event_id LIMIT 1 OFFSET 0) AND NOT ((SELECT 1 FROM "__afterword_deliveries" AS b WHERE b.key_hash BETWEEN k.key_hash AND k.key_hash AND b.sink_id BETWEEN 5 AND 5 AND b.state = 'dead' AND b.event_id + 0 < k.event_id ORDER BY b.key_hash, b.sink_id LIMIT 1) IS NOT NULL) ORDER BY due_ms, event_id LIMIT ?5
 
 -- parking: queue_ends
 SELECT k.c0, coalesce((SELECT t.event_id FROM "__afterword_deliveries" AS t WHERE t.key_hash BETWEEN k.c0 AND k.c0 AND t.sink_id BETWEEN 5 AND 5 AND t.state = 'waiting' ORDER BY t.key_hash, t.sink_id, t.event_id LIMIT 1 OFFSET ?1), 9223372036854775807) FROM (SELECT value ->> 0 AS c0, key + 1 AS n FROM json_each(?2) LIMIT -1 OFFSET 0) k
 
 -- parking: queues
-SELECT t.event_id, t.key_hash, t.attempts, t.failures, t.replayed_ms, t.due_ms FROM (SELECT value ->> 0 AS c0, value ->> 1 AS c1, key + 1 AS n FROM json_each(?1) LIMIT -1 OFFSET 0) g CROSS JOIN "__afterword_deliveries" AS t WHERE t.key_hash = g.c0 AND t.sink_id = 5 AND t.event_id <= g.c1 AND t.state = 'waiting' AND NOT ((SELECT 1 FROM "__afterword_deliveries" AS b WHERE b.key_hash BETWEEN t.key_hash AND t.key_hash AND b.sink_id BETWEEN 5 AND 5 AND b.state = 'dead' AND b.event_id + 0 < t.event_id ORDER BY b.key_hash, b.sink_id LIMIT 1) IS NOT NULL)
+SELECT t.event_id, t.key_hash, t.attempts, t.failures, t.backoff_ms, t.replayed_ms, t.due_ms FROM (SELECT value ->> 0 AS c0, value ->> 1 AS c1, key + 1 AS n FROM json_each(?1) LIMIT -1 OFFSET 0) g CROSS JOIN "__afterword_deliveries" AS t WHERE t.key_hash = g.c0 AND t.sink_id = 5 AND t.event_id <= g.c1 AND t.state = 'waiting' AND NOT ((SELECT 1 FROM "__afterword_deliveries" AS b WHERE b.key_hash BETWEEN t.key_hash AND t.key_hash AND b.sink_id BETWEEN 5 AND 5 AND b.state = 'dead' AND b.event_id + 0 < t.event_id ORDER BY b.key_hash, b.sink_id LIMIT 1) IS NOT NULL)
 
 -- parking: queue_ends_behind_replays
 SELECT k.c0, coalesce((SELECT t.event_id FROM "__afterword_deliveries" AS t WHERE t.key_hash BETWEEN k.c0 AND k.c0 AND t.sink_id BETWEEN 5 AND 5 AND t.state = 'waiting' AND (t.replayed_ms IS NULL OR t.failures > 0) ORDER BY t.key_hash, t.sink_id, t.event_id LIMIT 1 OFFSET ?1), 9223372036854775807) FROM (SELECT value ->> 0 AS c0, key + 1 AS n FROM json_each(?2) LIMIT -1 OFFSET 0) k
 
 -- parking: queues_behind_replays
-SELECT t.event_id, t.key_hash, t.attempts, t.failures, t.replayed_ms, t.due_ms FROM (SELECT value ->> 0 AS c0, value ->> 1 AS c1, key + 1 AS n FROM json_each(?1) LIMIT -1 OFFSET 0) g CROSS JOIN "__afterword_deliveries" AS t WHERE t.key_hash = g.c0 AND t.sink_id = 5 AND t.event_id <= g.c1 AND t.state = 'waiting' AND (t.replayed_ms IS NULL OR t.failures > 0)
+SELECT t.event_id, t.key_hash, t.attempts, t.failures, t.backoff_ms, t.replayed_ms, t.due_ms FROM (SELECT value ->> 0 AS c0, value ->> 1 AS c1, key + 1 AS n FROM json_each(?1) LIMIT -1 OFFSET 0) g CROSS JOIN "__afterword_deliveries" AS t WHERE t.key_hash = g.c0 AND t.sink_id = 5 AND t.event_id <= g.c1 AND t.state = 'waiting' AND (t.replayed_ms IS NULL OR t.failures > 0)
 
 -- parking: next_due_time
 SELECT due_ms FROM "__afterword_deliveries" WHERE sink_id = 5 AND due_ms > ?1 ORDER BY due_ms LIMIT 1
@@ -101,22 +101,25 @@ UPDATE "__afterword_deliveries" AS d SET uncovered = ?1 WHERE d.event_id IN (SEL
 SELECT event_id, uncovered, tracked, replays_whole FROM "__afterword_deliveries" AS d WHERE d.event_id IN (SELECT value FROM json_each(?1)) AND d.sink_id + 0 = 5
 
 -- sinks: registered_sinks
-SELECT sink_id, deployment, name, state = 'active', dead_blocks, slot FROM "__afterword_sinks" AS t WHERE t.outbox = ?1 ORDER BY deployment, name
+SELECT sink_id, deployment, name, state = 'active', dead_blocks, slot, added_ms, first_id, paused_ms, paused_by, stopped FROM "__afterword_sinks" AS t WHERE t.outbox = ?1 ORDER BY deployment, name
 
 -- sinks: sink_presence
 SELECT sink_id, deployment, t.state = 'active' AND NOT EXISTS (SELECT 1 FROM "__afterword_leases" l WHERE l.sink_id = t.sink_id AND l.expires_ms > CAST(unixepoch('subsec') * 1000 AS INTEGER)), (CAST(unixepoch('subsec') * 1000 AS INTEGER)) - unserved_ms FROM "__afterword_sinks" AS t WHERE t.outbox = ?1 AND t.state = 'active'
 
 -- sinks: lock_sinks
-SELECT 1 FROM "__afterword_sinks" t WHERE outbox = ?1 ORDER BY sink_id
+SELECT sink_id, paused_ms FROM "__afterword_sinks" t WHERE outbox = ?1 ORDER BY sink_id
 
 -- sinks: lock_active_sinks
-SELECT 1 FROM "__afterword_sinks" t WHERE sink_id IN (SELECT value FROM json_each(?1)) AND state = 'active' ORDER BY sink_id
+SELECT sink_id, paused_ms FROM "__afterword_sinks" t WHERE sink_id IN (SELECT value FROM json_each(?1)) AND state = 'active' ORDER BY sink_id
 
 -- sinks: register_sink
 INSERT INTO "__afterword_sinks" (sink_id, outbox, deployment, name, state, dead_blocks) VALUES (5, ?1, ?2, ?3, 'active', TRUE) ON CONFLICT (sink_id) DO UPDATE SET state = 'active', dead_blocks = TRUE
 
+-- sinks: mark_added
+UPDATE "__afterword_sinks" SET added_ms = CAST(unixepoch('subsec') * 1000 AS INTEGER), first_id = NULL WHERE sink_id = 5
+
 -- sinks: assign_slot
-UPDATE "__afterword_sinks" SET slot = 0 WHERE sink_id = 5
+UPDATE "__afterword_sinks" SET slot = 0, first_id = 1 WHERE sink_id = 5
 
 -- sinks: announcements
 SELECT subscription FROM "__afterword_sinks" WHERE sink_id = 5
@@ -128,7 +131,7 @@ UPDATE "__afterword_sinks" SET unserved_ms = CAST(unixepoch('subsec') * 1000 AS 
 UPDATE "__afterword_sinks" SET emitting = ?1, announced_ms = CAST(unixepoch('subsec') * 1000 AS INTEGER) WHERE outbox = ?2 AND deployment = ?3
 
 -- sinks: mark_retiring
-UPDATE "__afterword_sinks" AS t SET state = 'retiring' WHERE sink_id = 5 AND t.state = 'active' AND NOT EXISTS (SELECT 1 FROM "__afterword_leases" l WHERE l.sink_id = t.sink_id AND l.expires_ms > CAST(unixepoch('subsec') * 1000 AS INTEGER))
+UPDATE "__afterword_sinks" AS t SET state = 'retiring', paused_ms = NULL, paused_by = NULL, stopped = FALSE WHERE sink_id = 5 AND t.state = 'active' AND NOT EXISTS (SELECT 1 FROM "__afterword_leases" l WHERE l.sink_id = t.sink_id AND l.expires_ms > CAST(unixepoch('subsec') * 1000 AS INTEGER))
 
 -- sinks: mark_retired
 UPDATE "__afterword_sinks" SET state = 'retired' WHERE state = 'retiring' AND sink_id IN (SELECT value FROM json_each(?1))
@@ -140,7 +143,7 @@ SELECT sink_id FROM "__afterword_sinks" AS t WHERE t.outbox = ?1 AND (t.state = 
 DELETE FROM "__afterword_sinks" AS t WHERE CASE WHEN t.state = 'retired' AND (SELECT 1 FROM "__afterword_deliveries" d WHERE d.sink_id + 0 = t.sink_id AND d.state = 'dead' LIMIT 1) IS NULL THEN (SELECT 1 FROM "__afterword_deliveries" d WHERE d.sink_id + 0 = t.sink_id OR d.sink_id + 0 = -4450840375673487157 AND substring(d.finished, CAST(t.slot AS integer) + 1, 1) = '1' LIMIT 1) ELSE 1 END IS NULL AND sink_id IN (SELECT value FROM json_each(?1))
 
 -- leases: subscribers
-SELECT l.lease_id, l.instance_id, l.shards, l.expires_ms - (CAST(unixepoch('subsec') * 1000 AS INTEGER)), (CAST(unixepoch('subsec') * 1000 AS INTEGER)) - s.announced_ms, s.sink_id, l.leaving, l.subscription, s.subscription, s.emitting FROM "__afterword_sinks" s LEFT JOIN "__afterword_leases" l ON l.sink_id = s.sink_id WHERE s.sink_id IN (SELECT value FROM json_each(?1))
+SELECT l.lease_id, l.instance_id, l.shards, l.expires_ms - (CAST(unixepoch('subsec') * 1000 AS INTEGER)), (CAST(unixepoch('subsec') * 1000 AS INTEGER)) - s.announced_ms, s.sink_id, l.leaving, l.subscription, s.subscription, s.emitting, s.paused_ms FROM "__afterword_sinks" s LEFT JOIN "__afterword_leases" l ON l.sink_id = s.sink_id WHERE s.sink_id IN (SELECT value FROM json_each(?1))
 
 -- leases: live_leases
 SELECT sink_id, instance_id, shards, instance FROM "__afterword_leases" WHERE expires_ms > CAST(unixepoch('subsec') * 1000 AS INTEGER) AND sink_id IN (SELECT sink_id FROM "__afterword_sinks" AS t WHERE t.outbox = ?1) ORDER BY instance, instance_id
@@ -166,8 +169,53 @@ DELETE FROM "__afterword_leases" WHERE sink_id IN (SELECT value FROM json_each(?
 -- leases: delete_leases_of_sink
 DELETE FROM "__afterword_leases" WHERE sink_id = 5
 
+-- controls: pause_sink
+UPDATE "__afterword_sinks" SET paused_ms = coalesce(paused_ms, CAST(unixepoch('subsec') * 1000 AS INTEGER)), paused_by = ?1 WHERE sink_id = 5
+
+-- controls: resume_sink
+UPDATE "__afterword_sinks" SET paused_ms = NULL, paused_by = NULL, stopped = FALSE WHERE sink_id = 5 AND paused_by = ?1
+
+-- controls: confirm_pause
+UPDATE "__afterword_sinks" SET stopped = TRUE WHERE sink_id = 5 AND paused_ms = ?1
+
+-- controls: mark_retried
+UPDATE "__afterword_sinks" SET retried_ms = CAST(unixepoch('subsec') * 1000 AS INTEGER) WHERE sink_id = 5
+
+-- controls: backing_off
+SELECT event_id FROM "__afterword_deliveries" AS d WHERE event_id > ?1 AND sink_id + 0 = 5 AND due_ms + 0 > ?2 AND due_ms + 0 < 9223372036854775807 AND failures > 0 ORDER BY event_id LIMIT 4096
+
+-- controls: skip_backoff
+UPDATE "__afterword_deliveries" AS d SET backoff_ms = CASE WHEN backoff_ms > due_ms - ?1 THEN backoff_ms - (due_ms - ?1) ELSE 0 END, due_ms = 1 WHERE event_id IN (SELECT value FROM json_each(?2)) AND sink_id + 0 = 5 AND due_ms + 0 > ?1 AND due_ms + 0 < 9223372036854775807
+
+-- controls: extend_reservation
+UPDATE "__afterword_sinks" SET reserved_us = CASE WHEN reserved_us - (CAST(unixepoch('subsec') * 1000 AS INTEGER)) * 1000 BETWEEN 0 AND ?2 THEN reserved_us ELSE (CAST(unixepoch('subsec') * 1000 AS INTEGER)) * 1000 END + ?1 WHERE sink_id = 5
+
+-- controls: reserved_for
+SELECT reserved_us - (CAST(unixepoch('subsec') * 1000 AS INTEGER)) * 1000 FROM "__afterword_sinks" WHERE sink_id = 5
+
+-- dispositions: insert_dispositions
+INSERT INTO "__afterword_dispositions" (capture, bucket, recorded_ms, nonce, discarded_by, entries) SELECT -4450840375673487157, c0, CAST(unixepoch('subsec') * 1000 AS INTEGER), ?1, ?2, c1 FROM (SELECT value ->> 0 AS c0, value ->> 1 AS c1, key + 1 AS n FROM json_each(?3) LIMIT -1 OFFSET 0) m
+
+-- dispositions: dispositions_in
+SELECT bucket, recorded_ms, discarded_by, entries FROM "__afterword_dispositions" p WHERE p.capture = -4450840375673487157 AND bucket IN (SELECT value FROM json_each(?1)) AND discarded_by IS NOT NULL ORDER BY bucket, recorded_ms
+
+-- dispositions: last_discarded_bucket
+SELECT bucket FROM "__afterword_dispositions" p WHERE p.capture = -4450840375673487157 AND bucket >= ?1 AND discarded_by IS NOT NULL ORDER BY capture DESC, bucket DESC LIMIT 1
+
+-- dispositions: first_bucket
+SELECT bucket FROM "__afterword_dispositions" p WHERE p.capture = -4450840375673487157 AND bucket >= ?1 ORDER BY capture, bucket LIMIT 1
+
+-- dispositions: empty_buckets
+SELECT k.c0 FROM (SELECT value ->> 0 AS c0, value ->> 1 AS c1, value ->> 2 AS c2, key + 1 AS n FROM json_each(?1) LIMIT -1 OFFSET 0) k WHERE (SELECT 1 FROM "__afterword_dispositions" p WHERE p.capture = -4450840375673487157 AND p.bucket = k.c0 LIMIT 1) IS NOT NULL AND (SELECT 1 FROM "__outbox" AS t WHERE t.id BETWEEN k.c1 AND k.c2 ORDER BY t.id LIMIT 1) IS NULL
+
+-- dispositions: delete_dispositions
+DELETE FROM "__afterword_dispositions" WHERE capture = -4450840375673487157 AND bucket IN (SELECT value FROM json_each(?1)) AND recorded_ms < (CAST(unixepoch('subsec') * 1000 AS INTEGER)) - 10000
+
 -- admin: backlog
 WITH held AS MATERIALIZED (SELECT key_hash AS c0 FROM "__afterword_deliveries" r WHERE sink_id = 5 AND due_ms = 9223372036854775807) SELECT b.events, (SELECT t.created_at FROM "__outbox" t WHERE t.id = b.oldest), (SELECT count(*) FROM "__afterword_deliveries" r WHERE sink_id = 5 AND due_ms < 9223372036854775807 AND failures > 0 AND (SELECT 1 FROM "__outbox" t WHERE t.id = r.event_id AND (CAST(t."tenant" AS text) = ?1 AND CAST(t."tenant" AS text) = ?1 COLLATE BINARY)) IS NOT NULL), (SELECT count(*) FROM "__afterword_deliveries" r WHERE sink_id = 5 AND state = 'dead' AND (SELECT 1 FROM "__outbox" t WHERE t.id = r.event_id AND (CAST(t."tenant" AS text) = ?1 AND CAST(t."tenant" AS text) = ?1 COLLATE BINARY)) IS NOT NULL), (SELECT error FROM "__afterword_deliveries" r WHERE sink_id = 5 AND due_ms < 9223372036854775807 AND failures > 0 AND (SELECT 1 FROM "__outbox" t WHERE t.id = r.event_id AND (CAST(t."tenant" AS text) = ?1 AND CAST(t."tenant" AS text) = ?1 COLLATE BINARY)) IS NOT NULL ORDER BY failures DESC LIMIT 1) FROM (SELECT count(*) AS events, min(t.id) AS oldest FROM "__outbox" AS t WHERE dispatched_at IS NULL AND NOT dead AND coalesce(t.state, '') <> 'suppressed' AND NOT (coalesce(t.state, '') = 'pending_hold') AND CASE WHEN (SELECT 1 FROM "__afterword_deliveries" d WHERE d.event_id = t.id AND d.sink_id = 5) IS NULL THEN CASE WHEN (SELECT 1 FROM "__afterword_deliveries" f WHERE f.event_id = t.id AND f.sink_id = -4450840375673487157 AND substring(f.finished, CAST((SELECT slot FROM "__afterword_sinks" WHERE sink_id = 5) AS integer) + 1, 1) = '1') IS NOT NULL THEN 0 ELSE 1 END ELSE (SELECT 1 FROM "__afterword_deliveries" d WHERE d.event_id = t.id AND d.sink_id = 5 AND d.state = 'waiting' AND d.key_hash NOT IN (SELECT c0 FROM held)) END = 1 AND (CAST(t."tenant" AS text) = ?1 AND CAST(t."tenant" AS text) = ?1 COLLATE BINARY)) b
+
+-- admin: blocked_by_dead
+SELECT count(*) FROM "__afterword_deliveries" r WHERE r.sink_id + 0 = 5 AND r.state = 'waiting' AND (SELECT 1 FROM "__afterword_deliveries" AS b WHERE b.key_hash BETWEEN r.key_hash AND r.key_hash AND b.sink_id BETWEEN 5 AND 5 AND b.state = 'dead' AND b.event_id + 0 < r.event_id ORDER BY b.key_hash, b.sink_id LIMIT 1) IS NOT NULL
 
 -- admin: held_totals
 SELECT b.events, b.sets, (SELECT t.created_at FROM "__outbox" t WHERE t.id = b.oldest) FROM (SELECT count(*) AS events, count(DISTINCT m.change_set_id) AS sets, min(CASE WHEN m.change_set_id IS NOT NULL THEN t.id END) AS oldest FROM "__outbox" AS t LEFT JOIN "__afterword_terms" m ON m.change_set_id = t.change_set_id AND m.approver_roles IS NOT NULL WHERE dispatched_at IS NULL AND NOT dead AND coalesce(t.state, '') <> 'suppressed' AND coalesce(t.state, '') = 'pending_hold') b
@@ -188,7 +236,7 @@ SELECT t."id", t."aggregate", t."op", t."payload", t."tenant", t."created_at", t
 SELECT t.id, t.dispatched_at, t.attempts, t.dead, coalesce(t.state, '') = 'pending_hold', coalesce(t.state, '') = 'suppressed', (SELECT compensated_by FROM "__afterword_claims" c WHERE c.event_id = t.id) IS NOT NULL, t.dispatched_at IS NOT NULL FROM "__outbox" AS t WHERE t.id IN (SELECT value FROM json_each(?1)) ORDER BY t.id
 
 -- admin: full_delivery_rows
-SELECT event_id, sink_id, key_hash, attempts, failures, due_ms, state, error, finished FROM "__afterword_deliveries" d WHERE d.event_id IN (SELECT value FROM json_each(?1)) AND d.sink_id + 0 IN (SELECT sink_id FROM "__afterword_sinks" WHERE outbox = ?2 UNION ALL SELECT -4450840375673487157 AS sink_id)
+SELECT event_id, sink_id, key_hash, attempts, failures, backoff_ms, due_ms, state, error, finished FROM "__afterword_deliveries" d WHERE d.event_id IN (SELECT value FROM json_each(?1)) AND d.sink_id + 0 IN (SELECT sink_id FROM "__afterword_sinks" WHERE outbox = ?2 UNION ALL SELECT -4450840375673487157 AS sink_id)
 
 -- admin: mark_replayed
 UPDATE "__afterword_deliveries" AS d SET replayed_ms = CAST(unixepoch('subsec') * 1000 AS INTEGER), replays_whole = TRUE WHERE event_id IN (SELECT value FROM json_each(?1)) AND sink_id = 5
@@ -313,8 +361,14 @@ UPDATE "__afterword_logs" SET deployment = '', lease_id = ?1, instance_id = ?2, 
 -- leadership: resign_leadership
 UPDATE "__afterword_logs" SET lease_id = 0, expires_ms = 0 WHERE slot = 'afterword' AND lease_id = ?1
 
+-- leadership: end_expired_leadership
+UPDATE "__afterword_logs" SET lease_id = 0 WHERE slot = 'afterword' AND expires_ms <= CAST(unixepoch('subsec') * 1000 AS INTEGER)
+
 -- checkpoints: store_checkpoint
-UPDATE "__afterword_logs" SET bookmark = coalesce(?1, bookmark), partitions = coalesce(?2, partitions), trouble = ?3, cursors = ?4, expires_ms = CAST(unixepoch('subsec') * 1000 AS INTEGER) + 10000 WHERE slot = 'afterword' AND lease_id = ?5
+UPDATE "__afterword_logs" SET bookmark = coalesce(?1, bookmark), partitions = coalesce(?2, partitions), trouble = ?3, cursors = ?4, buffered = ?5, expires_ms = CAST(unixepoch('subsec') * 1000 AS INTEGER) + 10000 WHERE slot = 'afterword' AND lease_id = ?6
+
+-- checkpoints: buffered_events
+SELECT buffered FROM "__afterword_logs" WHERE slot = 'afterword' AND expires_ms > CAST(unixepoch('subsec') * 1000 AS INTEGER)
 
 -- checkpoints: store_first_checkpoint
 UPDATE "__afterword_logs" SET bookmark = ?1, deployment = ?2 WHERE slot = 'afterword' AND bookmark IS NULL
@@ -343,8 +397,11 @@ SELECT first_id, last_id, events FROM "__afterword_journal" t WHERE capture = 3 
 -- journal: block_time
 SELECT b.created_at FROM "__afterword_journal" b WHERE capture = -3265937679168596351 AND last_id >= ?1 ORDER BY capture, last_id, part LIMIT 1
 
--- journal: kept_blocks
-SELECT first_id, last_id, kept_ms FROM "__afterword_journal" t WHERE capture = -3265937679168596351 AND last_id <= coalesce((SELECT last_id FROM "__afterword_journal" b WHERE capture = -3265937679168596351 AND last_id >= ?1 ORDER BY capture, last_id, part LIMIT 1), ?2) AND first_id < ?2 AND part = 0 AND kept_ms >= ?3 ORDER BY capture DESC, last_id DESC LIMIT 100
+-- journal: listed_blocks
+SELECT first_id, last_id, kept_ms FROM "__afterword_journal" t WHERE capture = -3265937679168596351 AND last_id <= coalesce((SELECT last_id FROM "__afterword_journal" b WHERE capture = -3265937679168596351 AND last_id >= ?1 ORDER BY capture, last_id, part LIMIT 1), ?2) AND first_id < ?2 AND part = 0 AND (kept_ms >= ?3 OR last_id + 0 >= ?4) ORDER BY capture DESC, last_id DESC LIMIT 100
+
+-- journal: empty_buckets
+SELECT k.c0 FROM (SELECT value ->> 0 AS c0, value ->> 1 AS c1, value ->> 2 AS c2, key + 1 AS n FROM json_each(?1) LIMIT -1 OFFSET 0) k WHERE (SELECT 1 FROM "__afterword_dispositions" p WHERE p.capture = -3265937679168596351 AND p.bucket = k.c0 LIMIT 1) IS NOT NULL AND (SELECT 1 FROM "__afterword_spool" AS t WHERE t.id BETWEEN k.c1 AND k.c2 ORDER BY t.id LIMIT 1) IS NULL AND coalesce((SELECT b.first_id FROM "__afterword_journal" b WHERE b.capture = -3265937679168596351 AND b.last_id >= k.c1 ORDER BY b.capture, b.last_id LIMIT 1), 9223372036854775807) > k.c2
 
 -- journal: event_schemas
 SELECT id, definition FROM "__afterword_event_schemas" WHERE id IN (SELECT value FROM json_each(?1))
@@ -425,16 +482,16 @@ INSERT INTO "__afterword_log_sets" (capture, id, commit_lsn, first_event, last_e
 UPDATE "__afterword_log_sets" SET state = ?1, release_us = NULL, settled_us = 1000 * CAST(unixepoch('subsec') * 1000 AS INTEGER) WHERE capture = -3265937679168596351 AND id IN (SELECT value FROM json_each(?2))
 
 -- log sets: find_sets
-SELECT id, commit_lsn, first_event, last_event, created_us, expires_us, release_us, state, requester, tenant, txid, details, decision FROM "__afterword_log_sets" t WHERE capture = -3265937679168596351 AND (1 = 0 OR replace(roles, '<1b8abe334d67bdc1>', '') = '' OR roles IS NULL AND tenant IS NULL AND ((requester = ?1 AND requester = ?1 COLLATE BINARY) OR tags LIKE '%<0b4cf541687a1148>%')) AND tags LIKE '%<0b4cf541687a1148>%' AND CASE WHEN state IN ('held', 'partial') AND release_us IS NULL AND settled_us IS NULL AND expires_us <= ?2 THEN 'released' ELSE state END = ?3 AND id IN (SELECT owner FROM (SELECT word, owner, bits FROM "__afterword_bitmaps" WHERE kind = -3265937679168596352 AND word IN (SELECT value FROM json_each(?4)) UNION ALL SELECT key_word, id, key_bits FROM "__afterword_log_sets" WHERE key_word IN (SELECT value FROM json_each(?5)) AND capture + 0 = -3265937679168596351) w WHERE bits & ?6 <> 0) ORDER BY id + 0 DESC LIMIT ?7 OFFSET ?8
+SELECT id, commit_lsn, first_event, last_event, created_us, expires_us, release_us, state, requester, tenant, txid, details, decisions FROM "__afterword_log_sets" t WHERE capture = -3265937679168596351 AND (1 = 0 OR replace(roles, '<1b8abe334d67bdc1>', '') = '' OR roles IS NULL AND tenant IS NULL AND ((requester = ?1 AND requester = ?1 COLLATE BINARY) OR tags LIKE '%<0b4cf541687a1148>%')) AND tags LIKE '%<0b4cf541687a1148>%' AND CASE WHEN state IN ('held', 'partial') AND release_us IS NULL AND settled_us IS NULL AND expires_us <= ?2 THEN 'released' ELSE state END = ?3 AND id IN (SELECT owner FROM (SELECT word, owner, bits FROM "__afterword_bitmaps" WHERE kind = -3265937679168596352 AND word IN (SELECT value FROM json_each(?4)) UNION ALL SELECT key_word, id, key_bits FROM "__afterword_log_sets" WHERE key_word IN (SELECT value FROM json_each(?5)) AND capture + 0 = -3265937679168596351) w WHERE bits & ?6 <> 0) ORDER BY id + 0 DESC LIMIT ?7 OFFSET ?8
 
 -- log sets: find_sets
-SELECT id, commit_lsn, first_event, last_event, created_us, expires_us, release_us, state, requester, tenant, txid, details, decision FROM "__afterword_log_sets" t WHERE capture + 0 = -3265937679168596351 AND (1 = 0 OR replace(roles, '<1b8abe334d67bdc1>', '') = '' OR roles IS NULL AND tenant IS NULL AND ((requester = ?1 AND requester = ?1 COLLATE BINARY) OR tags LIKE '%<0b4cf541687a1148>%')) AND row_count >= ?2 AND row_count > 1 AND CASE WHEN state IN ('held', 'partial') AND release_us IS NULL AND settled_us IS NULL AND expires_us <= ?3 THEN 'released' ELSE state END = ?4 ORDER BY id + 0 DESC LIMIT ?5 OFFSET ?6
+SELECT id, commit_lsn, first_event, last_event, created_us, expires_us, release_us, state, requester, tenant, txid, details, decisions FROM "__afterword_log_sets" t WHERE capture + 0 = -3265937679168596351 AND (1 = 0 OR replace(roles, '<1b8abe334d67bdc1>', '') = '' OR roles IS NULL AND tenant IS NULL AND ((requester = ?1 AND requester = ?1 COLLATE BINARY) OR tags LIKE '%<0b4cf541687a1148>%')) AND row_count >= ?2 AND row_count > 1 AND CASE WHEN state IN ('held', 'partial') AND release_us IS NULL AND settled_us IS NULL AND expires_us <= ?3 THEN 'released' ELSE state END = ?4 ORDER BY id + 0 DESC LIMIT ?5 OFFSET ?6
 
 -- log sets: count_sets
 SELECT count(*) FROM "__afterword_log_sets" t WHERE capture = -3265937679168596351 AND (1 = 0 OR replace(roles, '<1b8abe334d67bdc1>', '') = '' OR roles IS NULL AND tenant IS NULL AND ((requester = ?1 AND requester = ?1 COLLATE BINARY) OR tags LIKE '%<0b4cf541687a1148>%')) AND CASE WHEN state IN ('held', 'partial') AND release_us IS NULL AND settled_us IS NULL AND expires_us <= ?2 THEN 'released' ELSE state END = ?3
 
 -- log sets: set_of_commit
-SELECT id, commit_lsn, first_event, last_event, created_us, expires_us, release_us, state, requester, tenant, txid, details, decision FROM "__afterword_log_sets" WHERE commit_lsn = ?1 AND created_us = ?2 AND capture + 0 = -3265937679168596351
+SELECT id, commit_lsn, first_event, last_event, created_us, expires_us, release_us, state, requester, tenant, txid, details, decisions FROM "__afterword_log_sets" WHERE commit_lsn = ?1 AND created_us = ?2 AND capture + 0 = -3265937679168596351
 
 -- log sets: due_for_release
 SELECT id FROM "__afterword_log_sets" WHERE release_us <= ?1 AND capture + 0 = -3265937679168596351 ORDER BY release_us LIMIT 100

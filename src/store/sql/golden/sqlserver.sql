@@ -40,8 +40,8 @@ SELECT t.id, CASE WHEN dispatched_at IS NULL AND dead = 0 AND coalesce(t.state, 
 -- @P1: Text("[1,2]")
 
 -- record: store_deliveries
-UPDATE t SET key_hash = excluded.key_hash, attempts = excluded.attempts, failures = excluded.failures, due_ms = excluded.due_ms, state = excluded.state, error = excluded.error FROM "app"."__afterword_deliveries" AS t WITH (FORCESEEK), (SELECT @P2, 1, c0, c1, c2, c3, c4, c5, c6 FROM (SELECT CAST(j.c0 AS bigint) AS c0, CAST(j.c1 AS bigint) AS c1, CAST(j.c2 AS bigint) AS c2, CAST(j.c3 AS bigint) AS c3, CAST(j.c4 AS bigint) AS c4, CAST(j.c5 AS nvarchar(4000)) AS c5, CAST(j.c6 AS nvarchar(4000)) AS c6, j.n FROM OPENJSON(@P1) WITH (n int, c0 nvarchar(4000), c1 nvarchar(4000), c2 nvarchar(4000), c3 nvarchar(4000), c4 nvarchar(4000), c5 nvarchar(4000), c6 nvarchar(4000)) j) m) AS excluded (sink_id, tracked, event_id, key_hash, attempts, failures, due_ms, state, error) WHERE t.event_id = excluded.event_id AND t.sink_id = excluded.sink_id; INSERT INTO "app"."__afterword_deliveries" (sink_id, tracked, event_id, key_hash, attempts, failures, due_ms, state, error) SELECT sink_id, tracked, event_id, key_hash, attempts, failures, due_ms, state, error FROM (SELECT @P2, 1, c0, c1, c2, c3, c4, c5, c6 FROM (SELECT CAST(j.c0 AS bigint) AS c0, CAST(j.c1 AS bigint) AS c1, CAST(j.c2 AS bigint) AS c2, CAST(j.c3 AS bigint) AS c3, CAST(j.c4 AS bigint) AS c4, CAST(j.c5 AS nvarchar(4000)) AS c5, CAST(j.c6 AS nvarchar(4000)) AS c6, j.n FROM OPENJSON(@P1) WITH (n int, c0 nvarchar(4000), c1 nvarchar(4000), c2 nvarchar(4000), c3 nvarchar(4000), c4 nvarchar(4000), c5 nvarchar(4000), c6 nvarchar(4000)) j) m) AS excluded (sink_id, tracked, event_id, key_hash, attempts, failures, due_ms, state, error) WHERE NOT EXISTS (SELECT 1 FROM "app"."__afterword_deliveries" AS t WITH (FORCESEEK) WHERE t.event_id = excluded.event_id AND t.sink_id = excluded.sink_id)
--- @P1: Text("[{\"n\":\"1\",\"c0\":\"1\",\"c1\":\"-3\",\"c2\":\"0\",\"c3\":\"0\",\"c5\":\"waiting\"}]")
+UPDATE t SET key_hash = excluded.key_hash, attempts = excluded.attempts, failures = excluded.failures, backoff_ms = excluded.backoff_ms, due_ms = excluded.due_ms, state = excluded.state, error = excluded.error FROM "app"."__afterword_deliveries" AS t WITH (FORCESEEK), (SELECT @P2, 1, c0, c1, c2, c3, c4, c5, c6, c7 FROM (SELECT CAST(j.c0 AS bigint) AS c0, CAST(j.c1 AS bigint) AS c1, CAST(j.c2 AS bigint) AS c2, CAST(j.c3 AS bigint) AS c3, CAST(j.c4 AS bigint) AS c4, CAST(j.c5 AS bigint) AS c5, CAST(j.c6 AS nvarchar(4000)) AS c6, CAST(j.c7 AS nvarchar(4000)) AS c7, j.n FROM OPENJSON(@P1) WITH (n int, c0 nvarchar(4000), c1 nvarchar(4000), c2 nvarchar(4000), c3 nvarchar(4000), c4 nvarchar(4000), c5 nvarchar(4000), c6 nvarchar(4000), c7 nvarchar(4000)) j) m) AS excluded (sink_id, tracked, event_id, key_hash, attempts, failures, backoff_ms, due_ms, state, error) WHERE t.event_id = excluded.event_id AND t.sink_id = excluded.sink_id; INSERT INTO "app"."__afterword_deliveries" (sink_id, tracked, event_id, key_hash, attempts, failures, backoff_ms, due_ms, state, error) SELECT sink_id, tracked, event_id, key_hash, attempts, failures, backoff_ms, due_ms, state, error FROM (SELECT @P2, 1, c0, c1, c2, c3, c4, c5, c6, c7 FROM (SELECT CAST(j.c0 AS bigint) AS c0, CAST(j.c1 AS bigint) AS c1, CAST(j.c2 AS bigint) AS c2, CAST(j.c3 AS bigint) AS c3, CAST(j.c4 AS bigint) AS c4, CAST(j.c5 AS bigint) AS c5, CAST(j.c6 AS nvarchar(4000)) AS c6, CAST(j.c7 AS nvarchar(4000)) AS c7, j.n FROM OPENJSON(@P1) WITH (n int, c0 nvarchar(4000), c1 nvarchar(4000), c2 nvarchar(4000), c3 nvarchar(4000), c4 nvarchar(4000), c5 nvarchar(4000), c6 nvarchar(4000), c7 nvarchar(4000)) j) m) AS excluded (sink_id, tracked, event_id, key_hash, attempts, failures, backoff_ms, due_ms, state, error) WHERE NOT EXISTS (SELECT 1 FROM "app"."__afterword_deliveries" AS t WITH (FORCESEEK) WHERE t.event_id = excluded.event_id AND t.sink_id = excluded.sink_id)
+-- @P1: Text("[{\"n\":\"1\",\"c0\":\"1\",\"c1\":\"-3\",\"c2\":\"0\",\"c3\":\"0\",\"c4\":\"0\",\"c6\":\"waiting\"}]")
 -- @P2: Integer(5)
 
 -- record: store_summaries
@@ -75,12 +75,12 @@ SELECT TOP (4096) event_id FROM "app"."__afterword_deliveries" d WHERE event_id 
 SELECT k.c0, k.c1 FROM (SELECT CAST(j.c0 AS bigint) AS c0, CAST(j.c1 AS bigint) AS c1, CAST(j.c2 AS bigint) AS c2, j.n FROM OPENJSON(@P1) WITH (n int, c0 nvarchar(4000), c1 nvarchar(4000), c2 nvarchar(4000)) j) k WHERE (SELECT t.event_id FROM "app"."__afterword_deliveries" AS t WHERE t.key_hash = k.c1 AND t.sink_id = k.c0 AND t.state = 'waiting' ORDER BY t.key_hash, t.sink_id, t.event_id OFFSET 0 ROWS FETCH NEXT 1 ROWS ONLY) IS NOT NULL OR k.c2 = 1 AND (SELECT TOP (1) 1 FROM "app"."__afterword_deliveries" AS b WHERE b.key_hash = k.c1 AND b.sink_id = k.c0 AND b.state = 'dead' AND b.event_id + 0 < 9223372036854775807 ORDER BY b.key_hash, b.sink_id) IS NOT NULL
 -- @P1: Text("[{\"n\":\"1\",\"c0\":\"5\",\"c1\":\"-3\",\"c2\":\"1\"}]")
 
--- parking: earliest_due
-SELECT s.sink_id, coalesce((SELECT TOP (1) d.due_ms FROM "app"."__afterword_deliveries" d WHERE d.sink_id = s.sink_id AND d.due_ms IS NOT NULL ORDER BY d.due_ms), CASE WHEN s.dead_blocks = 1 THEN CASE WHEN (SELECT TOP (1) 1 FROM "app"."__afterword_deliveries" d WHERE d.sink_id = s.sink_id AND d.state = 'dead') IS NOT NULL THEN 9223372036854775807 END END) FROM "app"."__afterword_sinks" s WHERE s.outbox = CAST(@P1 AS nvarchar(4000))
+-- parking: check_sinks
+SELECT s.sink_id, coalesce((SELECT TOP (1) d.due_ms FROM "app"."__afterword_deliveries" d WHERE d.sink_id = s.sink_id AND d.due_ms IS NOT NULL ORDER BY d.due_ms), CASE WHEN s.dead_blocks = 1 THEN CASE WHEN (SELECT TOP (1) 1 FROM "app"."__afterword_deliveries" d WHERE d.sink_id = s.sink_id AND d.state = 'dead') IS NOT NULL THEN 9223372036854775807 END END), s.retried_ms, s.paused_ms FROM "app"."__afterword_sinks" s WHERE s.outbox = CAST(@P1 AS nvarchar(4000))
 -- @P1: Text("__outbox")
 
 -- parking: due_queue_heads
-SELECT TOP (@P4) k.event_id, k.key_hash, k.attempts, k.failures, k.replayed_ms, k.due_ms FROM "app"."__afterword_deliveries" AS k WHERE sink_id = 5 AND due_ms BETWEEN @P1 AND @P2 AND substring(CAST(@P3 AS nvarchar(4000)), CAST(key_hash & 63 AS integer) + 1, 1) = '1' AND 1 = 1 AND event_id + 0 = (SELECT t.event_id FROM "app"."__afterword_deliveries" AS t WHERE t.key_hash = k.key_hash AND t.sink_id = 5 AND t.state = 'waiting' ORDER BY t.key_hash, t.sink_id, t.event_id OFFSET 0 ROWS FETCH NEXT 1 ROWS ONLY) AND NOT ((SELECT TOP (1) 1 FROM "app"."__afterword_deliveries" AS b WHERE b.key_hash = k.key_hash AND b.sink_id = 5 AND b.state = 'dead' AND b.event_id + 0 < k.event_id ORDER BY b.key_hash, b.sink_id) IS NOT NULL) ORDER BY due_ms, event_id
+SELECT TOP (@P4) k.event_id, k.key_hash, k.attempts, k.failures, k.backoff_ms, k.replayed_ms, k.due_ms FROM "app"."__afterword_deliveries" AS k WHERE sink_id = 5 AND due_ms BETWEEN @P1 AND @P2 AND substring(CAST(@P3 AS nvarchar(4000)), CAST(key_hash & 63 AS integer) + 1, 1) = '1' AND 1 = 1 AND event_id + 0 = (SELECT t.event_id FROM "app"."__afterword_deliveries" AS t WHERE t.key_hash = k.key_hash AND t.sink_id = 5 AND t.state = 'waiting' ORDER BY t.key_hash, t.sink_id, t.event_id OFFSET 0 ROWS FETCH NEXT 1 ROWS ONLY) AND NOT ((SELECT TOP (1) 1 FROM "app"."__afterword_deliveries" AS b WHERE b.key_hash = k.key_hash AND b.sink_id = 5 AND b.state = 'dead' AND b.event_id + 0 < k.event_id ORDER BY b.key_hash, b.sink_id) IS NOT NULL) ORDER BY due_ms, event_id
 -- @P1: Integer(0)
 -- @P2: Integer(9)
 -- @P3: Text("1010000000000000000000000000000000000000000000000000000000000000")
@@ -92,7 +92,7 @@ SELECT k.c0, coalesce((SELECT t.event_id FROM "app"."__afterword_deliveries" AS 
 -- @P2: Text("[{\"n\":\"1\",\"c0\":\"-3\"}]")
 
 -- parking: queues
-SELECT t.event_id, t.key_hash, t.attempts, t.failures, t.replayed_ms, t.due_ms FROM (SELECT CAST(j.c0 AS bigint) AS c0, CAST(j.c1 AS bigint) AS c1, j.n FROM OPENJSON(@P1) WITH (n int, c0 nvarchar(4000), c1 nvarchar(4000)) j) g CROSS APPLY (SELECT t.* FROM "app"."__afterword_deliveries" AS t WHERE t.key_hash = g.c0 AND t.sink_id = 5 AND t.event_id <= g.c1 AND t.state = 'waiting' AND NOT ((SELECT TOP (1) 1 FROM "app"."__afterword_deliveries" AS b WHERE b.key_hash = t.key_hash AND b.sink_id = 5 AND b.state = 'dead' AND b.event_id + 0 < t.event_id ORDER BY b.key_hash, b.sink_id) IS NOT NULL)) t
+SELECT t.event_id, t.key_hash, t.attempts, t.failures, t.backoff_ms, t.replayed_ms, t.due_ms FROM (SELECT CAST(j.c0 AS bigint) AS c0, CAST(j.c1 AS bigint) AS c1, j.n FROM OPENJSON(@P1) WITH (n int, c0 nvarchar(4000), c1 nvarchar(4000)) j) g CROSS APPLY (SELECT t.* FROM "app"."__afterword_deliveries" AS t WHERE t.key_hash = g.c0 AND t.sink_id = 5 AND t.event_id <= g.c1 AND t.state = 'waiting' AND NOT ((SELECT TOP (1) 1 FROM "app"."__afterword_deliveries" AS b WHERE b.key_hash = t.key_hash AND b.sink_id = 5 AND b.state = 'dead' AND b.event_id + 0 < t.event_id ORDER BY b.key_hash, b.sink_id) IS NOT NULL)) t
 -- @P1: Text("[{\"n\":\"1\",\"c0\":\"-3\",\"c1\":\"9\"}]")
 
 -- parking: queue_ends_behind_replays
@@ -101,7 +101,7 @@ SELECT k.c0, coalesce((SELECT t.event_id FROM "app"."__afterword_deliveries" AS 
 -- @P2: Text("[{\"n\":\"1\",\"c0\":\"-3\"}]")
 
 -- parking: queues_behind_replays
-SELECT t.event_id, t.key_hash, t.attempts, t.failures, t.replayed_ms, t.due_ms FROM (SELECT CAST(j.c0 AS bigint) AS c0, CAST(j.c1 AS bigint) AS c1, j.n FROM OPENJSON(@P1) WITH (n int, c0 nvarchar(4000), c1 nvarchar(4000)) j) g CROSS APPLY (SELECT t.* FROM "app"."__afterword_deliveries" AS t WHERE t.key_hash = g.c0 AND t.sink_id = 5 AND t.event_id <= g.c1 AND t.state = 'waiting' AND (t.replayed_ms IS NULL OR t.failures > 0)) t
+SELECT t.event_id, t.key_hash, t.attempts, t.failures, t.backoff_ms, t.replayed_ms, t.due_ms FROM (SELECT CAST(j.c0 AS bigint) AS c0, CAST(j.c1 AS bigint) AS c1, j.n FROM OPENJSON(@P1) WITH (n int, c0 nvarchar(4000), c1 nvarchar(4000)) j) g CROSS APPLY (SELECT t.* FROM "app"."__afterword_deliveries" AS t WHERE t.key_hash = g.c0 AND t.sink_id = 5 AND t.event_id <= g.c1 AND t.state = 'waiting' AND (t.replayed_ms IS NULL OR t.failures > 0)) t
 -- @P1: Text("[{\"n\":\"1\",\"c0\":\"-3\",\"c1\":\"9\"}]")
 
 -- parking: next_due_time
@@ -147,7 +147,7 @@ SELECT event_id, uncovered, tracked, replays_whole FROM "app"."__afterword_deliv
 -- @P1: Text("[1,2]")
 
 -- sinks: registered_sinks
-SELECT sink_id, deployment, name, CASE WHEN state = 'active' THEN 1 ELSE 0 END, dead_blocks, slot FROM "app"."__afterword_sinks" AS t WHERE t.outbox = CAST(@P1 AS nvarchar(4000)) ORDER BY deployment, name
+SELECT sink_id, deployment, name, CASE WHEN state = 'active' THEN 1 ELSE 0 END, dead_blocks, slot, added_ms, first_id, paused_ms, paused_by, stopped FROM "app"."__afterword_sinks" AS t WHERE t.outbox = CAST(@P1 AS nvarchar(4000)) ORDER BY deployment, name
 -- @P1: Text("__outbox")
 
 -- sinks: sink_presence
@@ -155,12 +155,12 @@ SELECT sink_id, deployment, CASE WHEN t.state = 'active' AND NOT EXISTS (SELECT 
 -- @P1: Text("__outbox")
 
 -- sinks: lock_sinks
-SELECT 1 FROM "app"."__afterword_sinks" t WITH (UPDLOCK, ROWLOCK) WHERE outbox = CAST(@P1 AS nvarchar(4000)) ORDER BY sink_id
+SELECT sink_id, paused_ms FROM "app"."__afterword_sinks" t WITH (UPDLOCK, ROWLOCK) WHERE outbox = CAST(@P1 AS nvarchar(4000)) ORDER BY sink_id
 -- @P1: Text("__outbox")
 -- @P2: LockByWriting("UPDATE t SET \"dead_blocks\" = t.\"dead_blocks\" FROM \"app\".\"__afterword_sinks\" t WHERE outbox = CAST(@P1 AS nvarchar(4000)); ")
 
 -- sinks: lock_active_sinks
-SELECT 1 FROM "app"."__afterword_sinks" t WITH (UPDLOCK, ROWLOCK) WHERE sink_id IN (SELECT CAST(j.value AS bigint) FROM OPENJSON(@P1) j) AND state = 'active' ORDER BY sink_id
+SELECT sink_id, paused_ms FROM "app"."__afterword_sinks" t WITH (UPDLOCK, ROWLOCK) WHERE sink_id IN (SELECT CAST(j.value AS bigint) FROM OPENJSON(@P1) j) AND state = 'active' ORDER BY sink_id
 -- @P1: Text("[1,2]")
 -- @P2: LockByWriting("UPDATE t SET \"dead_blocks\" = t.\"dead_blocks\" FROM \"app\".\"__afterword_sinks\" t WHERE sink_id IN (SELECT CAST(j.value AS bigint) FROM OPENJSON(@P1) j) AND state = 'active'; ")
 
@@ -170,8 +170,11 @@ INSERT INTO "app"."__afterword_sinks" (sink_id, outbox, deployment, name, state,
 -- @P2: Text("")
 -- @P3: Text("hook")
 
+-- sinks: mark_added
+UPDATE "app"."__afterword_sinks" SET added_ms = DATEDIFF_BIG(millisecond, CAST('1970-01-01' AS datetime2), SYSUTCDATETIME()), first_id = NULL WHERE sink_id = 5
+
 -- sinks: assign_slot
-UPDATE "app"."__afterword_sinks" SET slot = 0 WHERE sink_id = 5
+UPDATE "app"."__afterword_sinks" SET slot = 0, first_id = 1 WHERE sink_id = 5
 
 -- sinks: announcements
 SELECT subscription FROM "app"."__afterword_sinks" WHERE sink_id = 5
@@ -187,7 +190,7 @@ UPDATE "app"."__afterword_sinks" SET emitting = CAST(@P1 AS nvarchar(4000)), ann
 -- @P3: Text("")
 
 -- sinks: mark_retiring
-UPDATE t SET state = 'retiring' FROM "app"."__afterword_sinks" AS t WHERE sink_id = 5 AND t.state = 'active' AND NOT EXISTS (SELECT 1 FROM "app"."__afterword_leases" l WHERE l.sink_id = t.sink_id AND l.expires_ms > DATEDIFF_BIG(millisecond, CAST('1970-01-01' AS datetime2), SYSUTCDATETIME()))
+UPDATE t SET state = 'retiring', paused_ms = NULL, paused_by = NULL, stopped = 0 FROM "app"."__afterword_sinks" AS t WHERE sink_id = 5 AND t.state = 'active' AND NOT EXISTS (SELECT 1 FROM "app"."__afterword_leases" l WHERE l.sink_id = t.sink_id AND l.expires_ms > DATEDIFF_BIG(millisecond, CAST('1970-01-01' AS datetime2), SYSUTCDATETIME()))
 
 -- sinks: mark_retired
 UPDATE "app"."__afterword_sinks" SET state = 'retired' WHERE state = 'retiring' AND sink_id IN (SELECT CAST(j.value AS bigint) FROM OPENJSON(@P1) j)
@@ -202,7 +205,7 @@ DELETE t FROM "app"."__afterword_sinks" AS t WHERE CASE WHEN t.state = 'retired'
 -- @P1: Text("[1,2]")
 
 -- leases: subscribers
-SELECT l.lease_id, l.instance_id, l.shards, l.expires_ms - (DATEDIFF_BIG(millisecond, CAST('1970-01-01' AS datetime2), SYSUTCDATETIME())), (DATEDIFF_BIG(millisecond, CAST('1970-01-01' AS datetime2), SYSUTCDATETIME())) - s.announced_ms, s.sink_id, l.leaving, l.subscription, s.subscription, s.emitting FROM "app"."__afterword_sinks" s LEFT JOIN "app"."__afterword_leases" l ON l.sink_id = s.sink_id WHERE s.sink_id IN (SELECT CAST(j.value AS bigint) FROM OPENJSON(@P1) j)
+SELECT l.lease_id, l.instance_id, l.shards, l.expires_ms - (DATEDIFF_BIG(millisecond, CAST('1970-01-01' AS datetime2), SYSUTCDATETIME())), (DATEDIFF_BIG(millisecond, CAST('1970-01-01' AS datetime2), SYSUTCDATETIME())) - s.announced_ms, s.sink_id, l.leaving, l.subscription, s.subscription, s.emitting, s.paused_ms FROM "app"."__afterword_sinks" s LEFT JOIN "app"."__afterword_leases" l ON l.sink_id = s.sink_id WHERE s.sink_id IN (SELECT CAST(j.value AS bigint) FROM OPENJSON(@P1) j)
 -- @P1: Text("[1,2]")
 
 -- leases: live_leases
@@ -243,9 +246,71 @@ DELETE FROM "app"."__afterword_leases" WHERE sink_id = @P1 AND lease_id = @P2
 -- leases: delete_leases_of_sink
 DELETE FROM "app"."__afterword_leases" WHERE sink_id = 5
 
+-- controls: pause_sink
+UPDATE "app"."__afterword_sinks" SET paused_ms = coalesce(paused_ms, DATEDIFF_BIG(millisecond, CAST('1970-01-01' AS datetime2), SYSUTCDATETIME())), paused_by = CAST(@P1 AS nvarchar(4000)) WHERE sink_id = 5
+-- @P1: Text("ann")
+
+-- controls: resume_sink
+UPDATE "app"."__afterword_sinks" SET paused_ms = NULL, paused_by = NULL, stopped = 0 WHERE sink_id = 5 AND paused_by = CAST(@P1 AS nvarchar(4000))
+-- @P1: Text("ann")
+
+-- controls: confirm_pause
+UPDATE "app"."__afterword_sinks" SET stopped = 1 WHERE sink_id = 5 AND paused_ms = @P1
+-- @P1: Integer(9)
+
+-- controls: mark_retried
+UPDATE "app"."__afterword_sinks" SET retried_ms = DATEDIFF_BIG(millisecond, CAST('1970-01-01' AS datetime2), SYSUTCDATETIME()) WHERE sink_id = 5
+
+-- controls: backing_off
+SELECT TOP (4096) event_id FROM "app"."__afterword_deliveries" AS d WITH (FORCESEEK) WHERE event_id > @P1 AND sink_id + 0 = 5 AND due_ms + 0 > @P2 AND due_ms + 0 < 9223372036854775807 AND failures > 0 ORDER BY event_id
+-- @P1: Integer(1)
+-- @P2: Integer(9)
+
+-- controls: skip_backoff
+UPDATE d SET backoff_ms = CASE WHEN backoff_ms > due_ms - @P1 THEN backoff_ms - (due_ms - @P1) ELSE 0 END, due_ms = 1 FROM "app"."__afterword_deliveries" AS d WITH (FORCESEEK) WHERE event_id IN (SELECT CAST(j.value AS bigint) FROM OPENJSON(@P2) j) AND sink_id + 0 = 5 AND due_ms + 0 > @P1 AND due_ms + 0 < 9223372036854775807
+-- @P1: Integer(9)
+-- @P2: Text("[1,2]")
+
+-- controls: extend_reservation
+UPDATE "app"."__afterword_sinks" SET reserved_us = CASE WHEN reserved_us - (DATEDIFF_BIG(millisecond, CAST('1970-01-01' AS datetime2), SYSUTCDATETIME())) * 1000 BETWEEN 0 AND @P2 THEN reserved_us ELSE (DATEDIFF_BIG(millisecond, CAST('1970-01-01' AS datetime2), SYSUTCDATETIME())) * 1000 END + @P1 WHERE sink_id = 5
+-- @P1: Integer(10000000)
+-- @P2: Integer(10000000)
+
+-- controls: reserved_for
+SELECT reserved_us - (DATEDIFF_BIG(millisecond, CAST('1970-01-01' AS datetime2), SYSUTCDATETIME())) * 1000 FROM "app"."__afterword_sinks" WHERE sink_id = 5
+
+-- dispositions: insert_dispositions
+INSERT INTO "app"."__afterword_dispositions" (capture, bucket, recorded_ms, nonce, discarded_by, entries) SELECT -4450840375673487157, c0, DATEDIFF_BIG(millisecond, CAST('1970-01-01' AS datetime2), SYSUTCDATETIME()), @P1, CAST(@P2 AS nvarchar(4000)), c1 FROM (SELECT CAST(j.c0 AS bigint) AS c0, CAST(j.c1 AS nvarchar(4000)) AS c1, j.n FROM OPENJSON(@P3) WITH (n int, c0 nvarchar(4000), c1 nvarchar(4000)) j) m
+-- @P1: Integer(3)
+-- @P2: Text("ann")
+-- @P3: Text("[{\"n\":\"1\",\"c0\":\"0\",\"c1\":\"[]\"}]")
+
+-- dispositions: dispositions_in
+SELECT bucket, recorded_ms, discarded_by, entries FROM "app"."__afterword_dispositions" p WHERE p.capture = -4450840375673487157 AND bucket IN (SELECT CAST(j.value AS bigint) FROM OPENJSON(@P1) j) AND discarded_by IS NOT NULL ORDER BY bucket, recorded_ms
+-- @P1: Text("[1,2]")
+
+-- dispositions: last_discarded_bucket
+SELECT TOP (1) bucket FROM "app"."__afterword_dispositions" p WHERE p.capture = -4450840375673487157 AND bucket >= @P1 AND discarded_by IS NOT NULL ORDER BY capture DESC, bucket DESC
+-- @P1: Integer(1)
+
+-- dispositions: first_bucket
+SELECT TOP (1) bucket FROM "app"."__afterword_dispositions" p WHERE p.capture = -4450840375673487157 AND bucket >= @P1 ORDER BY capture, bucket
+-- @P1: Integer(1)
+
+-- dispositions: empty_buckets
+SELECT k.c0 FROM (SELECT CAST(j.c0 AS bigint) AS c0, CAST(j.c1 AS bigint) AS c1, CAST(j.c2 AS bigint) AS c2, j.n FROM OPENJSON(@P1) WITH (n int, c0 nvarchar(4000), c1 nvarchar(4000), c2 nvarchar(4000)) j) k WHERE (SELECT TOP (1) 1 FROM "app"."__afterword_dispositions" p WHERE p.capture = -4450840375673487157 AND p.bucket = k.c0) IS NOT NULL AND (SELECT TOP (1) 1 FROM "app"."__outbox" AS t WITH (FORCESEEK) WHERE t.id BETWEEN k.c1 AND k.c2 ORDER BY t.id) IS NULL
+-- @P1: Text("[{\"n\":\"1\",\"c0\":\"1\",\"c1\":\"1024\",\"c2\":\"2047\"},{\"n\":\"2\",\"c0\":\"2\",\"c1\":\"2048\",\"c2\":\"3071\"}]")
+
+-- dispositions: delete_dispositions
+DELETE FROM "app"."__afterword_dispositions" WHERE capture = -4450840375673487157 AND bucket IN (SELECT CAST(j.value AS bigint) FROM OPENJSON(@P1) j) AND recorded_ms < (DATEDIFF_BIG(millisecond, CAST('1970-01-01' AS datetime2), SYSUTCDATETIME())) - 10000
+-- @P1: Text("[1,2]")
+
 -- admin: backlog
 WITH held AS  (SELECT key_hash AS c0 FROM "app"."__afterword_deliveries" r WHERE sink_id = 5 AND due_ms = 9223372036854775807) SELECT b.events, (SELECT t.created_at FROM "app"."__outbox" t WHERE t.id = b.oldest), (SELECT count(*) FROM "app"."__afterword_deliveries" r WHERE sink_id = 5 AND due_ms < 9223372036854775807 AND failures > 0 AND (SELECT 1 FROM "app"."__outbox" t WHERE t.id = r.event_id AND (CAST(t."tenant" AS nvarchar(max)) COLLATE Latin1_General_BIN2 = CAST(@P1 AS nvarchar(4000)) AND CAST(CAST(CAST(t."tenant" AS nvarchar(max)) COLLATE Latin1_General_BIN2 AS nvarchar(max)) + N'|' AS varbinary(max)) = CAST(CAST(CAST(@P1 AS nvarchar(4000)) AS nvarchar(max)) + N'|' AS varbinary(max)))) IS NOT NULL), (SELECT count(*) FROM "app"."__afterword_deliveries" r WHERE sink_id = 5 AND state = 'dead' AND (SELECT 1 FROM "app"."__outbox" t WHERE t.id = r.event_id AND (CAST(t."tenant" AS nvarchar(max)) COLLATE Latin1_General_BIN2 = CAST(@P1 AS nvarchar(4000)) AND CAST(CAST(CAST(t."tenant" AS nvarchar(max)) COLLATE Latin1_General_BIN2 AS nvarchar(max)) + N'|' AS varbinary(max)) = CAST(CAST(CAST(@P1 AS nvarchar(4000)) AS nvarchar(max)) + N'|' AS varbinary(max)))) IS NOT NULL), (SELECT TOP (1) error FROM "app"."__afterword_deliveries" r WHERE sink_id = 5 AND due_ms < 9223372036854775807 AND failures > 0 AND (SELECT 1 FROM "app"."__outbox" t WHERE t.id = r.event_id AND (CAST(t."tenant" AS nvarchar(max)) COLLATE Latin1_General_BIN2 = CAST(@P1 AS nvarchar(4000)) AND CAST(CAST(CAST(t."tenant" AS nvarchar(max)) COLLATE Latin1_General_BIN2 AS nvarchar(max)) + N'|' AS varbinary(max)) = CAST(CAST(CAST(@P1 AS nvarchar(4000)) AS nvarchar(max)) + N'|' AS varbinary(max)))) IS NOT NULL ORDER BY failures DESC) FROM (SELECT count(*) AS events, min(t.id) AS oldest FROM "app"."__outbox" AS t WHERE dispatched_at IS NULL AND dead = 0 AND coalesce(t.state, '') <> 'suppressed' AND NOT (coalesce(t.state, '') = 'pending_hold') AND CASE WHEN (SELECT 1 FROM "app"."__afterword_deliveries" d WHERE d.event_id = t.id AND d.sink_id = 5) IS NULL THEN CASE WHEN (SELECT 1 FROM "app"."__afterword_deliveries" f WHERE f.event_id = t.id AND f.sink_id = -4450840375673487157 AND substring(f.finished, CAST((SELECT slot FROM "app"."__afterword_sinks" WHERE sink_id = 5) AS integer) + 1, 1) = '1') IS NOT NULL THEN 0 ELSE 1 END ELSE (SELECT 1 FROM "app"."__afterword_deliveries" d WHERE d.event_id = t.id AND d.sink_id = 5 AND d.state = 'waiting' AND d.key_hash NOT IN (SELECT c0 FROM held)) END = 1 AND (CAST(t."tenant" AS nvarchar(max)) COLLATE Latin1_General_BIN2 = CAST(@P1 AS nvarchar(4000)) AND CAST(CAST(CAST(t."tenant" AS nvarchar(max)) COLLATE Latin1_General_BIN2 AS nvarchar(max)) + N'|' AS varbinary(max)) = CAST(CAST(CAST(@P1 AS nvarchar(4000)) AS nvarchar(max)) + N'|' AS varbinary(max)))) b
 -- @P1: Text("acme")
+
+-- admin: blocked_by_dead
+SELECT count(*) FROM "app"."__afterword_deliveries" r WHERE r.sink_id + 0 = 5 AND r.state = 'waiting' AND (SELECT TOP (1) 1 FROM "app"."__afterword_deliveries" AS b WHERE b.key_hash = r.key_hash AND b.sink_id = 5 AND b.state = 'dead' AND b.event_id + 0 < r.event_id ORDER BY b.key_hash, b.sink_id) IS NOT NULL
 
 -- admin: held_totals
 SELECT b.events, b.sets, (SELECT t.created_at FROM "app"."__outbox" t WHERE t.id = b.oldest) FROM (SELECT count(*) AS events, count(DISTINCT m.change_set_id) AS sets, min(CASE WHEN m.change_set_id IS NOT NULL THEN t.id END) AS oldest FROM "app"."__outbox" AS t LEFT JOIN "app"."__afterword_terms" m ON m.change_set_id = t.change_set_id AND m.approver_roles IS NOT NULL WHERE dispatched_at IS NULL AND dead = 0 AND coalesce(t.state, '') <> 'suppressed' AND coalesce(t.state, '') = 'pending_hold') b
@@ -276,7 +341,7 @@ SELECT t.id, t.dispatched_at, t.attempts, CASE WHEN t.dead = 1 THEN 1 ELSE 0 END
 -- @P1: Text("[1,2]")
 
 -- admin: full_delivery_rows
-SELECT event_id, sink_id, key_hash, attempts, failures, due_ms, state, error, finished FROM "app"."__afterword_deliveries" d WHERE d.event_id IN (SELECT CAST(j.value AS bigint) FROM OPENJSON(@P1) j) AND d.sink_id + 0 IN (SELECT sink_id FROM "app"."__afterword_sinks" WHERE outbox = CAST(@P2 AS nvarchar(4000)) UNION ALL SELECT -4450840375673487157 AS sink_id)
+SELECT event_id, sink_id, key_hash, attempts, failures, backoff_ms, due_ms, state, error, finished FROM "app"."__afterword_deliveries" d WHERE d.event_id IN (SELECT CAST(j.value AS bigint) FROM OPENJSON(@P1) j) AND d.sink_id + 0 IN (SELECT sink_id FROM "app"."__afterword_sinks" WHERE outbox = CAST(@P2 AS nvarchar(4000)) UNION ALL SELECT -4450840375673487157 AS sink_id)
 -- @P1: Text("[1,2]")
 -- @P2: Text("__outbox")
 
@@ -323,7 +388,7 @@ SELECT TOP (1) t."id" FROM "app"."__outbox" t WHERE t."id" < @P1 ORDER BY t."id"
 -- @P1: Integer(9)
 
 -- epochs: insert_epoch
-INSERT INTO "app"."__afterword_epochs" (name, server, origin, table_id, id_column, epoch, began_ms, after_id, max_id, recorded_id, recorded_ms, lost_id, fingerprint, diverged) SELECT name, server, origin, table_id, id_column, epoch, began_ms, after_id, max_id, recorded_id, recorded_ms, lost_id, fingerprint, diverged FROM (SELECT CAST(@P1 AS nvarchar(4000)), CAST(@P2 AS nvarchar(4000)), CAST(@P3 AS nvarchar(4000)), CAST(@P4 AS nvarchar(4000)), CAST(@P5 AS nvarchar(4000)), @P6, @P7, @P8, @P9, @P10, @P11, NULL, NULL, 0) AS excluded (name, server, origin, table_id, id_column, epoch, began_ms, after_id, max_id, recorded_id, recorded_ms, lost_id, fingerprint, diverged) WHERE NOT EXISTS (SELECT 1 FROM "app"."__afterword_epochs" AS t WITH (FORCESEEK, UPDLOCK, HOLDLOCK) WHERE t.name = excluded.name AND t.epoch = excluded.epoch)
+INSERT INTO "app"."__afterword_epochs" (name, server, origin, table_id, id_column, epoch, began_ms, after_id, max_id, recorded_id, recorded_ms, lost_id, fingerprint, diverged) SELECT name, server, origin, table_id, id_column, epoch, began_ms, after_id, max_id, recorded_id, recorded_ms, lost_id, fingerprint, diverged FROM (SELECT CAST(@P1 AS nvarchar(4000)), CAST(@P2 AS nvarchar(4000)), CAST(@P3 AS nvarchar(4000)), CAST(@P4 AS nvarchar(4000)), CAST(@P5 AS nvarchar(4000)), @P6, @P7, @P8, @P9, @P10, @P11, NULL, NULL, 0) AS excluded (name, server, origin, table_id, id_column, epoch, began_ms, after_id, max_id, recorded_id, recorded_ms, lost_id, fingerprint, diverged) WHERE NOT EXISTS (SELECT 1 FROM "app"."__afterword_epochs" AS t WITH (FORCESEEK, UPDLOCK, HOLDLOCK) WHERE t.name = excluded.name COLLATE Latin1_General_BIN2 AND t.epoch = excluded.epoch)
 -- @P1: Text("__outbox")
 -- @P2: Text("")
 -- @P3: Text("")
@@ -440,7 +505,7 @@ UPDATE t SET "afterword_order" = (SELECT numbered FROM "app"."__afterword_relays
 UPDATE r SET numbered = coalesce((SELECT max("afterword_order") FROM "app"."events" WHERE "afterword_order" > r.numbered), r.numbered) FROM "app"."__afterword_relays" AS r WHERE name = N'app.events'
 
 -- leadership: insert_slot_if_missing
-INSERT INTO "app"."__afterword_logs" (slot, deployment, lease_id, instance_id, instance, expires_ms) SELECT slot, deployment, lease_id, instance_id, instance, expires_ms FROM (SELECT N'afterword', N'', 0, 0, '', 0) AS excluded (slot, deployment, lease_id, instance_id, instance, expires_ms) WHERE NOT EXISTS (SELECT 1 FROM "app"."__afterword_logs" AS t WITH (FORCESEEK, UPDLOCK, HOLDLOCK) WHERE t.slot = excluded.slot)
+INSERT INTO "app"."__afterword_logs" (slot, deployment, lease_id, instance_id, instance, expires_ms) SELECT slot, deployment, lease_id, instance_id, instance, expires_ms FROM (SELECT N'afterword', N'', 0, 0, '', 0) AS excluded (slot, deployment, lease_id, instance_id, instance, expires_ms) WHERE NOT EXISTS (SELECT 1 FROM "app"."__afterword_logs" AS t WITH (FORCESEEK, UPDLOCK, HOLDLOCK) WHERE t.slot = excluded.slot COLLATE Latin1_General_BIN2)
 
 -- leadership: leader
 SELECT instance_id, CASE WHEN expires_ms > DATEDIFF_BIG(millisecond, CAST('1970-01-01' AS datetime2), SYSUTCDATETIME()) THEN 1 ELSE 0 END, deployment, instance, bookmark, trouble, requests FROM "app"."__afterword_logs" WHERE slot = N'afterword'
@@ -464,11 +529,18 @@ UPDATE "app"."__afterword_logs" SET deployment = N'', lease_id = @P1, instance_i
 UPDATE "app"."__afterword_logs" SET lease_id = 0, expires_ms = 0 WHERE slot = N'afterword' AND lease_id = @P1
 -- @P1: Integer(4)
 
+-- leadership: end_expired_leadership
+UPDATE "app"."__afterword_logs" SET lease_id = 0 WHERE slot = N'afterword' AND expires_ms <= DATEDIFF_BIG(millisecond, CAST('1970-01-01' AS datetime2), SYSUTCDATETIME())
+
 -- checkpoints: store_checkpoint
-UPDATE "app"."__afterword_logs" SET bookmark = coalesce(CAST(@P1 AS nvarchar(4000)), bookmark), partitions = coalesce(CAST(NULL AS nvarchar(4000)), partitions), trouble = CAST(NULL AS nvarchar(4000)), cursors = CAST(@P2 AS nvarchar(4000)), expires_ms = DATEDIFF_BIG(millisecond, CAST('1970-01-01' AS datetime2), SYSUTCDATETIME()) + 10000 WHERE slot = N'afterword' AND lease_id = @P3
+UPDATE "app"."__afterword_logs" SET bookmark = coalesce(CAST(@P1 AS nvarchar(4000)), bookmark), partitions = coalesce(CAST(NULL AS nvarchar(4000)), partitions), trouble = CAST(NULL AS nvarchar(4000)), cursors = CAST(@P2 AS nvarchar(4000)), buffered = CAST(@P3 AS nvarchar(4000)), expires_ms = DATEDIFF_BIG(millisecond, CAST('1970-01-01' AS datetime2), SYSUTCDATETIME()) + 10000 WHERE slot = N'afterword' AND lease_id = @P4
 -- @P1: Text("{}")
 -- @P2: Text("{}")
--- @P3: Integer(4)
+-- @P3: Text("{}")
+-- @P4: Integer(4)
+
+-- checkpoints: buffered_events
+SELECT buffered FROM "app"."__afterword_logs" WHERE slot = N'afterword' AND expires_ms > DATEDIFF_BIG(millisecond, CAST('1970-01-01' AS datetime2), SYSUTCDATETIME())
 
 -- checkpoints: store_first_checkpoint
 UPDATE "app"."__afterword_logs" SET bookmark = CAST(@P1 AS nvarchar(4000)), deployment = CAST(@P2 AS nvarchar(4000)) WHERE slot = N'afterword' AND bookmark IS NULL
@@ -506,11 +578,16 @@ SELECT first_id, last_id, events FROM "app"."__afterword_journal" t WHERE captur
 SELECT TOP (1) b.created_at FROM "app"."__afterword_journal" b WHERE capture = -3265937679168596351 AND last_id >= @P1 ORDER BY capture, last_id, part
 -- @P1: Integer(1)
 
--- journal: kept_blocks
-SELECT TOP (100) first_id, last_id, kept_ms FROM "app"."__afterword_journal" t WHERE capture = -3265937679168596351 AND last_id <= coalesce((SELECT TOP (1) last_id FROM "app"."__afterword_journal" b WHERE capture = -3265937679168596351 AND last_id >= @P1 ORDER BY capture, last_id, part), @P2) AND first_id < @P2 AND part = 0 AND kept_ms >= @P3 ORDER BY capture DESC, last_id DESC
+-- journal: listed_blocks
+SELECT TOP (100) first_id, last_id, kept_ms FROM "app"."__afterword_journal" t WHERE capture = -3265937679168596351 AND last_id <= coalesce((SELECT TOP (1) last_id FROM "app"."__afterword_journal" b WHERE capture = -3265937679168596351 AND last_id >= @P1 ORDER BY capture, last_id, part), @P2) AND first_id < @P2 AND part = 0 AND (kept_ms >= @P3 OR last_id + 0 >= @P4) ORDER BY capture DESC, last_id DESC
 -- @P1: Integer(9)
 -- @P2: Integer(9)
 -- @P3: Integer(1)
+-- @P4: Integer(5)
+
+-- journal: empty_buckets
+SELECT k.c0 FROM (SELECT CAST(j.c0 AS bigint) AS c0, CAST(j.c1 AS bigint) AS c1, CAST(j.c2 AS bigint) AS c2, j.n FROM OPENJSON(@P1) WITH (n int, c0 nvarchar(4000), c1 nvarchar(4000), c2 nvarchar(4000)) j) k WHERE (SELECT TOP (1) 1 FROM "app"."__afterword_dispositions" p WHERE p.capture = -3265937679168596351 AND p.bucket = k.c0) IS NOT NULL AND (SELECT TOP (1) 1 FROM "app"."__afterword_spool" AS t WITH (FORCESEEK) WHERE t.id BETWEEN k.c1 AND k.c2 ORDER BY t.id) IS NULL AND coalesce((SELECT TOP (1) b.first_id FROM "app"."__afterword_journal" b WHERE b.capture = -3265937679168596351 AND b.last_id >= k.c1 ORDER BY b.capture, b.last_id), 9223372036854775807) > k.c2
+-- @P1: Text("[{\"n\":\"1\",\"c0\":\"1\",\"c1\":\"1024\",\"c2\":\"2047\"},{\"n\":\"2\",\"c0\":\"2\",\"c1\":\"2048\",\"c2\":\"3071\"}]")
 
 -- journal: event_schemas
 SELECT id, definition FROM "app"."__afterword_event_schemas" WHERE id IN (SELECT CAST(j.value AS bigint) FROM OPENJSON(@P1) j)
@@ -594,7 +671,7 @@ WITH held AS  (SELECT key_hash AS c0 FROM "app"."__afterword_deliveries" r WHERE
 -- @P2: Text("acme")
 
 -- cascade indexes: insert_index_entries
-INSERT INTO "app"."__afterword_cascades" (capture, index_id, row_id, parent, cells) SELECT capture, index_id, row_id, parent, cells FROM (SELECT c0, c1, c2, c3, c4 FROM (SELECT CAST(j.c0 AS bigint) AS c0, CAST(j.c1 AS bigint) AS c1, CAST(j.c2 AS nvarchar(4000)) AS c2, CAST(j.c3 AS bigint) AS c3, CAST(j.c4 AS nvarchar(4000)) AS c4, j.n FROM OPENJSON(@P1) WITH (n int, c0 nvarchar(4000), c1 nvarchar(4000), c2 nvarchar(4000), c3 nvarchar(4000), c4 nvarchar(4000)) j) m) AS excluded (capture, index_id, row_id, parent, cells) WHERE NOT EXISTS (SELECT 1 FROM "app"."__afterword_cascades" AS t WITH (FORCESEEK) WHERE t.capture = excluded.capture AND t.index_id = excluded.index_id AND t.row_id = excluded.row_id AND t.parent = excluded.parent)
+INSERT INTO "app"."__afterword_cascades" (capture, index_id, row_id, parent, cells) SELECT capture, index_id, row_id, parent, cells FROM (SELECT c0, c1, c2, c3, c4 FROM (SELECT CAST(j.c0 AS bigint) AS c0, CAST(j.c1 AS bigint) AS c1, CAST(j.c2 AS nvarchar(4000)) AS c2, CAST(j.c3 AS bigint) AS c3, CAST(j.c4 AS nvarchar(4000)) AS c4, j.n FROM OPENJSON(@P1) WITH (n int, c0 nvarchar(4000), c1 nvarchar(4000), c2 nvarchar(4000), c3 nvarchar(4000), c4 nvarchar(4000)) j) m) AS excluded (capture, index_id, row_id, parent, cells) WHERE NOT EXISTS (SELECT 1 FROM "app"."__afterword_cascades" AS t WITH (FORCESEEK) WHERE t.capture = excluded.capture AND t.index_id = excluded.index_id AND t.row_id = excluded.row_id COLLATE Latin1_General_BIN2 AND t.parent = excluded.parent)
 -- @P1: Text("[{\"n\":\"1\",\"c0\":\"-3265937679168596351\",\"c1\":\"1\",\"c2\":\"a\",\"c3\":\"3\",\"c4\":\"[]\"}]")
 
 -- cascade indexes: delete_index_entries
@@ -618,7 +695,7 @@ DELETE FROM "app"."__afterword_cascades" WHERE capture = -3265937679168596351 AN
 -- @P2: Text("a")
 
 -- log sets: store_sets
-UPDATE t SET last_event = excluded.last_event, row_count = excluded.row_count, expires_us = excluded.expires_us, release_us = excluded.release_us, state = excluded.state, tags = excluded.tags, roles = excluded.roles, details = excluded.details FROM "app"."__afterword_log_sets" AS t WITH (FORCESEEK), (SELECT c0, c1, c2, c3, c4, c5, c6, c7, c8, c9, c10, c11, c12, c13, c14, c15, c16, c17 FROM (SELECT CAST(j.c0 AS bigint) AS c0, CAST(j.c1 AS bigint) AS c1, CAST(j.c2 AS bigint) AS c2, CAST(j.c3 AS bigint) AS c3, CAST(j.c4 AS bigint) AS c4, CAST(j.c5 AS bigint) AS c5, CAST(j.c6 AS bigint) AS c6, CAST(j.c7 AS bigint) AS c7, CAST(j.c8 AS bigint) AS c8, CAST(j.c9 AS bigint) AS c9, CAST(j.c10 AS bigint) AS c10, CAST(j.c11 AS nvarchar(4000)) AS c11, CAST(j.c12 AS nvarchar(4000)) AS c12, CAST(j.c13 AS nvarchar(4000)) AS c13, CAST(j.c14 AS nvarchar(4000)) AS c14, CAST(j.c15 AS nvarchar(4000)) AS c15, CAST(j.c16 AS nvarchar(4000)) AS c16, CAST(REPLACE(j.c17 COLLATE Latin1_General_BIN2, N'~q', NCHAR(34)) AS nvarchar(4000)) AS c17, j.n FROM OPENJSON(@P1) WITH (n int, c0 nvarchar(4000), c1 nvarchar(4000), c2 nvarchar(4000), c3 nvarchar(4000), c4 nvarchar(4000), c5 nvarchar(4000), c6 nvarchar(4000), c7 nvarchar(4000), c8 nvarchar(4000), c9 nvarchar(4000), c10 nvarchar(4000), c11 nvarchar(4000), c12 nvarchar(4000), c13 nvarchar(4000), c14 nvarchar(4000), c15 nvarchar(4000), c16 nvarchar(4000), c17 nvarchar(4000)) j) m) AS excluded (capture, id, commit_lsn, first_event, last_event, row_count, created_us, expires_us, release_us, key_word, key_bits, state, requester, tenant, txid, tags, roles, details) WHERE t.capture = excluded.capture AND t.id = excluded.id; INSERT INTO "app"."__afterword_log_sets" (capture, id, commit_lsn, first_event, last_event, row_count, created_us, expires_us, release_us, key_word, key_bits, state, requester, tenant, txid, tags, roles, details) SELECT capture, id, commit_lsn, first_event, last_event, row_count, created_us, expires_us, release_us, key_word, key_bits, state, requester, tenant, txid, tags, roles, details FROM (SELECT c0, c1, c2, c3, c4, c5, c6, c7, c8, c9, c10, c11, c12, c13, c14, c15, c16, c17 FROM (SELECT CAST(j.c0 AS bigint) AS c0, CAST(j.c1 AS bigint) AS c1, CAST(j.c2 AS bigint) AS c2, CAST(j.c3 AS bigint) AS c3, CAST(j.c4 AS bigint) AS c4, CAST(j.c5 AS bigint) AS c5, CAST(j.c6 AS bigint) AS c6, CAST(j.c7 AS bigint) AS c7, CAST(j.c8 AS bigint) AS c8, CAST(j.c9 AS bigint) AS c9, CAST(j.c10 AS bigint) AS c10, CAST(j.c11 AS nvarchar(4000)) AS c11, CAST(j.c12 AS nvarchar(4000)) AS c12, CAST(j.c13 AS nvarchar(4000)) AS c13, CAST(j.c14 AS nvarchar(4000)) AS c14, CAST(j.c15 AS nvarchar(4000)) AS c15, CAST(j.c16 AS nvarchar(4000)) AS c16, CAST(REPLACE(j.c17 COLLATE Latin1_General_BIN2, N'~q', NCHAR(34)) AS nvarchar(4000)) AS c17, j.n FROM OPENJSON(@P1) WITH (n int, c0 nvarchar(4000), c1 nvarchar(4000), c2 nvarchar(4000), c3 nvarchar(4000), c4 nvarchar(4000), c5 nvarchar(4000), c6 nvarchar(4000), c7 nvarchar(4000), c8 nvarchar(4000), c9 nvarchar(4000), c10 nvarchar(4000), c11 nvarchar(4000), c12 nvarchar(4000), c13 nvarchar(4000), c14 nvarchar(4000), c15 nvarchar(4000), c16 nvarchar(4000), c17 nvarchar(4000)) j) m) AS excluded (capture, id, commit_lsn, first_event, last_event, row_count, created_us, expires_us, release_us, key_word, key_bits, state, requester, tenant, txid, tags, roles, details) WHERE NOT EXISTS (SELECT 1 FROM "app"."__afterword_log_sets" AS t WITH (FORCESEEK) WHERE t.capture = excluded.capture AND t.id = excluded.id)
+UPDATE t SET last_event = excluded.last_event, row_count = excluded.row_count, expires_us = excluded.expires_us, release_us = excluded.release_us, state = excluded.state, tags = excluded.tags, roles = excluded.roles, details = excluded.details FROM "app"."__afterword_log_sets" AS t WITH (FORCESEEK), (SELECT c0, c1, c2, c3, c4, c5, c6, c7, c8, c9, c10, c11, c12, c13, c14, c15, c16, c17 FROM (SELECT CAST(j.c0 AS bigint) AS c0, CAST(j.c1 AS bigint) AS c1, CAST(j.c2 AS bigint) AS c2, CAST(j.c3 AS bigint) AS c3, CAST(j.c4 AS bigint) AS c4, CAST(j.c5 AS bigint) AS c5, CAST(j.c6 AS bigint) AS c6, CAST(j.c7 AS bigint) AS c7, CAST(j.c8 AS bigint) AS c8, CAST(j.c9 AS bigint) AS c9, CAST(j.c10 AS bigint) AS c10, CAST(j.c11 AS nvarchar(4000)) AS c11, CAST(j.c12 AS nvarchar(4000)) AS c12, CAST(j.c13 AS nvarchar(4000)) AS c13, CAST(j.c14 AS nvarchar(4000)) AS c14, CAST(j.c15 AS nvarchar(4000)) AS c15, CAST(j.c16 AS nvarchar(4000)) AS c16, CAST(j.c17 AS nvarchar(4000)) AS c17, j.n FROM (SELECT j.c0 AS c0, j.c1 AS c1, j.c2 AS c2, j.c3 AS c3, j.c4 AS c4, j.c5 AS c5, j.c6 AS c6, j.c7 AS c7, j.c8 AS c8, j.c9 AS c9, j.c10 AS c10, j.c11 AS c11, j.c12 AS c12, j.c13 AS c13, j.c14 AS c14, j.c15 AS c15, j.c16 AS c16, REPLACE(j.c17 COLLATE Latin1_General_BIN2, N'~q', NCHAR(34)) AS c17, j.n FROM OPENJSON(@P1) WITH (n int, c0 nvarchar(4000), c1 nvarchar(4000), c2 nvarchar(4000), c3 nvarchar(4000), c4 nvarchar(4000), c5 nvarchar(4000), c6 nvarchar(4000), c7 nvarchar(4000), c8 nvarchar(4000), c9 nvarchar(4000), c10 nvarchar(4000), c11 nvarchar(4000), c12 nvarchar(4000), c13 nvarchar(4000), c14 nvarchar(4000), c15 nvarchar(4000), c16 nvarchar(4000), c17 nvarchar(4000)) j) j) m) AS excluded (capture, id, commit_lsn, first_event, last_event, row_count, created_us, expires_us, release_us, key_word, key_bits, state, requester, tenant, txid, tags, roles, details) WHERE t.capture = excluded.capture AND t.id = excluded.id; INSERT INTO "app"."__afterword_log_sets" (capture, id, commit_lsn, first_event, last_event, row_count, created_us, expires_us, release_us, key_word, key_bits, state, requester, tenant, txid, tags, roles, details) SELECT capture, id, commit_lsn, first_event, last_event, row_count, created_us, expires_us, release_us, key_word, key_bits, state, requester, tenant, txid, tags, roles, details FROM (SELECT c0, c1, c2, c3, c4, c5, c6, c7, c8, c9, c10, c11, c12, c13, c14, c15, c16, c17 FROM (SELECT CAST(j.c0 AS bigint) AS c0, CAST(j.c1 AS bigint) AS c1, CAST(j.c2 AS bigint) AS c2, CAST(j.c3 AS bigint) AS c3, CAST(j.c4 AS bigint) AS c4, CAST(j.c5 AS bigint) AS c5, CAST(j.c6 AS bigint) AS c6, CAST(j.c7 AS bigint) AS c7, CAST(j.c8 AS bigint) AS c8, CAST(j.c9 AS bigint) AS c9, CAST(j.c10 AS bigint) AS c10, CAST(j.c11 AS nvarchar(4000)) AS c11, CAST(j.c12 AS nvarchar(4000)) AS c12, CAST(j.c13 AS nvarchar(4000)) AS c13, CAST(j.c14 AS nvarchar(4000)) AS c14, CAST(j.c15 AS nvarchar(4000)) AS c15, CAST(j.c16 AS nvarchar(4000)) AS c16, CAST(j.c17 AS nvarchar(4000)) AS c17, j.n FROM (SELECT j.c0 AS c0, j.c1 AS c1, j.c2 AS c2, j.c3 AS c3, j.c4 AS c4, j.c5 AS c5, j.c6 AS c6, j.c7 AS c7, j.c8 AS c8, j.c9 AS c9, j.c10 AS c10, j.c11 AS c11, j.c12 AS c12, j.c13 AS c13, j.c14 AS c14, j.c15 AS c15, j.c16 AS c16, REPLACE(j.c17 COLLATE Latin1_General_BIN2, N'~q', NCHAR(34)) AS c17, j.n FROM OPENJSON(@P1) WITH (n int, c0 nvarchar(4000), c1 nvarchar(4000), c2 nvarchar(4000), c3 nvarchar(4000), c4 nvarchar(4000), c5 nvarchar(4000), c6 nvarchar(4000), c7 nvarchar(4000), c8 nvarchar(4000), c9 nvarchar(4000), c10 nvarchar(4000), c11 nvarchar(4000), c12 nvarchar(4000), c13 nvarchar(4000), c14 nvarchar(4000), c15 nvarchar(4000), c16 nvarchar(4000), c17 nvarchar(4000)) j) j) m) AS excluded (capture, id, commit_lsn, first_event, last_event, row_count, created_us, expires_us, release_us, key_word, key_bits, state, requester, tenant, txid, tags, roles, details) WHERE NOT EXISTS (SELECT 1 FROM "app"."__afterword_log_sets" AS t WITH (FORCESEEK) WHERE t.capture = excluded.capture AND t.id = excluded.id)
 -- @P1: Text("[{\"n\":\"1\",\"c0\":\"-3265937679168596351\",\"c1\":\"0\",\"c2\":\"0\",\"c3\":\"0\",\"c4\":\"0\",\"c5\":\"0\",\"c6\":\"0\",\"c7\":\"0\",\"c11\":\"\",\"c15\":\"\",\"c16\":\"\",\"c17\":\"{~qrevision~q:0,~qtables~q:[],~qrules~q:{~qundo_roles~q:[]}}\"}]")
 
 -- log sets: settle_sets
@@ -627,7 +704,7 @@ UPDATE "app"."__afterword_log_sets" SET state = CAST(@P1 AS nvarchar(4000)), rel
 -- @P2: Text("[1,2]")
 
 -- log sets: find_sets
-SELECT id, commit_lsn, first_event, last_event, created_us, expires_us, release_us, state, requester, tenant, txid, details, decision FROM "app"."__afterword_log_sets" t WHERE capture = -3265937679168596351 AND (1 = 0 OR replace(roles, '<1b8abe334d67bdc1>', '') = '' OR roles IS NULL AND tenant IS NULL AND ((requester = CAST(@P1 AS nvarchar(4000)) AND CAST(CAST(requester AS nvarchar(max)) + N'|' AS varbinary(max)) = CAST(CAST(CAST(@P1 AS nvarchar(4000)) AS nvarchar(max)) + N'|' AS varbinary(max))) OR tags LIKE '%<0b4cf541687a1148>%')) AND tags LIKE '%<0b4cf541687a1148>%' AND CASE WHEN state IN ('held', 'partial') AND release_us IS NULL AND settled_us IS NULL AND expires_us <= @P2 THEN 'released' ELSE state END = CAST(@P3 AS nvarchar(4000)) AND id IN (SELECT owner FROM (SELECT word, owner, bits FROM "app"."__afterword_bitmaps" WHERE kind = -3265937679168596352 AND word = @P4 UNION ALL SELECT key_word, id, key_bits FROM "app"."__afterword_log_sets" WHERE key_word = @P5 AND capture + 0 = -3265937679168596351) w WHERE bits & @P6 <> 0) ORDER BY id + 0 DESC OFFSET @P8 ROWS FETCH NEXT @P7 ROWS ONLY
+SELECT id, commit_lsn, first_event, last_event, created_us, expires_us, release_us, state, requester, tenant, txid, details, decisions FROM "app"."__afterword_log_sets" t WHERE capture = -3265937679168596351 AND (1 = 0 OR replace(roles, '<1b8abe334d67bdc1>', '') = '' OR roles IS NULL AND tenant IS NULL AND ((requester = CAST(@P1 AS nvarchar(4000)) AND CAST(CAST(requester AS nvarchar(max)) + N'|' AS varbinary(max)) = CAST(CAST(CAST(@P1 AS nvarchar(4000)) AS nvarchar(max)) + N'|' AS varbinary(max))) OR tags LIKE '%<0b4cf541687a1148>%')) AND tags LIKE '%<0b4cf541687a1148>%' AND CASE WHEN state IN ('held', 'partial') AND release_us IS NULL AND settled_us IS NULL AND expires_us <= @P2 THEN 'released' ELSE state END = CAST(@P3 AS nvarchar(4000)) AND id IN (SELECT owner FROM (SELECT word, owner, bits FROM "app"."__afterword_bitmaps" WHERE kind = -3265937679168596352 AND word = @P4 UNION ALL SELECT key_word, id, key_bits FROM "app"."__afterword_log_sets" WHERE key_word = @P5 AND capture + 0 = -3265937679168596351) w WHERE bits & @P6 <> 0) ORDER BY id + 0 DESC OFFSET @P8 ROWS FETCH NEXT @P7 ROWS ONLY
 -- @P1: Text("ann")
 -- @P2: Integer(9)
 -- @P3: Text("held")
@@ -638,7 +715,7 @@ SELECT id, commit_lsn, first_event, last_event, created_us, expires_us, release_
 -- @P8: Integer(0)
 
 -- log sets: find_sets
-SELECT id, commit_lsn, first_event, last_event, created_us, expires_us, release_us, state, requester, tenant, txid, details, decision FROM "app"."__afterword_log_sets" t WHERE capture + 0 = -3265937679168596351 AND (1 = 0 OR replace(roles, '<1b8abe334d67bdc1>', '') = '' OR roles IS NULL AND tenant IS NULL AND ((requester = CAST(@P1 AS nvarchar(4000)) AND CAST(CAST(requester AS nvarchar(max)) + N'|' AS varbinary(max)) = CAST(CAST(CAST(@P1 AS nvarchar(4000)) AS nvarchar(max)) + N'|' AS varbinary(max))) OR tags LIKE '%<0b4cf541687a1148>%')) AND row_count >= @P2 AND row_count > 1 AND CASE WHEN state IN ('held', 'partial') AND release_us IS NULL AND settled_us IS NULL AND expires_us <= @P3 THEN 'released' ELSE state END = CAST(@P4 AS nvarchar(4000)) ORDER BY id + 0 DESC OFFSET @P6 ROWS FETCH NEXT @P5 ROWS ONLY
+SELECT id, commit_lsn, first_event, last_event, created_us, expires_us, release_us, state, requester, tenant, txid, details, decisions FROM "app"."__afterword_log_sets" t WHERE capture + 0 = -3265937679168596351 AND (1 = 0 OR replace(roles, '<1b8abe334d67bdc1>', '') = '' OR roles IS NULL AND tenant IS NULL AND ((requester = CAST(@P1 AS nvarchar(4000)) AND CAST(CAST(requester AS nvarchar(max)) + N'|' AS varbinary(max)) = CAST(CAST(CAST(@P1 AS nvarchar(4000)) AS nvarchar(max)) + N'|' AS varbinary(max))) OR tags LIKE '%<0b4cf541687a1148>%')) AND row_count >= @P2 AND row_count > 1 AND CASE WHEN state IN ('held', 'partial') AND release_us IS NULL AND settled_us IS NULL AND expires_us <= @P3 THEN 'released' ELSE state END = CAST(@P4 AS nvarchar(4000)) ORDER BY id + 0 DESC OFFSET @P6 ROWS FETCH NEXT @P5 ROWS ONLY
 -- @P1: Text("ann")
 -- @P2: Integer(100)
 -- @P3: Integer(9)
@@ -653,7 +730,7 @@ SELECT count(*) FROM "app"."__afterword_log_sets" t WHERE capture = -32659376791
 -- @P3: Text("held")
 
 -- log sets: set_of_commit
-SELECT id, commit_lsn, first_event, last_event, created_us, expires_us, release_us, state, requester, tenant, txid, details, decision FROM "app"."__afterword_log_sets" WHERE commit_lsn = @P1 AND created_us = @P2 AND capture + 0 = -3265937679168596351
+SELECT id, commit_lsn, first_event, last_event, created_us, expires_us, release_us, state, requester, tenant, txid, details, decisions FROM "app"."__afterword_log_sets" WHERE commit_lsn = @P1 AND created_us = @P2 AND capture + 0 = -3265937679168596351
 -- @P1: Integer(9)
 -- @P2: Integer(1)
 

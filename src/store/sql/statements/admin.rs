@@ -25,7 +25,7 @@ pub struct FullDeliveryRow {
 
 impl From<FullDeliveryRow> for Delivery {
     fn from(FullDeliveryRow { event, key, state, tries, due, error, .. }: FullDeliveryRow) -> Self {
-        Self { event, key, state, tries, due, error }
+        Self { event, key, state, tries, due, error, was_sent: false }
     }
 }
 
@@ -35,7 +35,7 @@ from_row!(DeadGroup { sink, error, events, newest });
 from_row!(EventProgress {
     dispatched_at => |TimeText(time)| time, attempts => Lenient::or_default, is_dead => Lenient::or_default,
     is_held, is_suppressed, is_compensated, is_done => |is_done: Option<bool>| is_done == Some(true),
-    lagging_sinks => |()| Vec::new(), deliveries => |()| Vec::new(),
+    lagging_sinks => |()| Vec::new(), deliveries => |()| Vec::new(), dispositions => |()| Default::default(),
 });
 
 impl<D: Dialect> TableSql<D> {
@@ -79,6 +79,18 @@ impl<D: Dialect> TableSql<D> {
             created_at = D::output(&time_column(), &self.created_at),
             error = D::select_first(1, &format!("error {retrying} ORDER BY failures DESC")),
             is_held = self.has_state(states::HELD),
+        );
+        Typed::new(text, params)
+    }
+
+    pub fn blocked_by_dead(&self, sink: i64, tenant: Option<&str>) -> Typed<D, u64> {
+        let mut params = Vec::new();
+        let [_, delivery_filter] = self.tenant_filters(&mut params, tenant);
+        let text = format!(
+            "SELECT count(*) FROM {deliveries} r WHERE r.sink_id + 0 = {sink} AND r.state = 'waiting' \
+             AND {is_blocked}{delivery_filter}",
+            deliveries = self.deliveries,
+            is_blocked = self.is_blocked(sink, true, "r.key_hash", "r.event_id"),
         );
         Typed::new(text, params)
     }
@@ -195,7 +207,7 @@ impl<D: Dialect> TableSql<D> {
     pub fn full_delivery_rows(&self, events: &[i64]) -> Typed<D, FullDeliveryRow> {
         let mut params = Vec::new();
         let text = format!(
-            "SELECT event_id, sink_id, key_hash, attempts, failures, due_ms, state, error, finished \
+            "SELECT event_id, sink_id, key_hash, attempts, failures, backoff_ms, due_ms, state, error, finished \
              FROM {deliveries} d WHERE {is_listed} AND {is_own}",
             deliveries = self.deliveries,
             is_listed = D::in_list(&mut params, "d.event_id", events),

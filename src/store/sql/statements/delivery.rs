@@ -10,7 +10,8 @@ use crate::db::sql::{Clauses, Dialect, IndexRanges, MAX_ROW_LOCKS, NewRows, Quer
 use crate::event::{OrderKey, Shards};
 use crate::model::system_tables::change_sets::outbox::HELD as HELD_STATE;
 use crate::store::{
-    BatchLimit, Delivery, DeliveryState, HELD, Millis, SinkScope, SinkSet, Tries, UNTRIED, UnreadIds, WaitingEvent,
+    BatchLimit, Delivery, DeliveryState, HELD, Millis, SinkCheck, SinkScope, SinkSet, Tries, UNTRIED, UnreadIds,
+    WaitingEvent,
 };
 use crate::value::{Kind, Value};
 
@@ -35,7 +36,8 @@ pub struct DeliveryRow {
 
 from_row!(DeliveryRow { event, sink, state, attempts, finished });
 from_row!(WaitingEvent { event, key, tries, replayed_at, due });
-from_row!(Tries { attempts, failures });
+from_row!(Tries { attempts, failures, backoff => Option::unwrap_or_default });
+from_row!(SinkCheck { earliest_due, retried_at, paused_at });
 
 fn state_name(state: DeliveryState) -> &'static str {
     match state {
@@ -196,22 +198,33 @@ impl<D: Dialect> TableSql<D> {
     }
 
     pub fn store_deliveries(&self, sink: i64, deliveries: &[Delivery]) -> Query<D> {
-        let row = |Delivery { event, key, state, tries, due, error }: &Delivery| {
-            let numbers = [*event, key.0, tries.attempts.into(), tries.failures.into()].map(Value::Int);
+        let row = |Delivery { event, key, state, tries, due, error, .. }: &Delivery| {
+            let numbers = [*event, key.0, tries.attempts.into(), tries.failures.into(), tries.backoff].map(Value::Int);
             let texts = [Some(state_name(*state)), error.as_deref()].map(Value::optional_text);
             numbers.into_iter().chain([due.map_or(Value::Null, Value::Int)]).chain(texts).collect()
         };
         let mut params = Vec::new();
         let [bigint, text] = [&bigint_column(), &text_column()];
         let rows = Vec::from_iter(deliveries.iter().map(row));
-        let rows = D::many_rows(&mut params, &[bigint, bigint, bigint, bigint, bigint, text, text], &rows);
+        let rows = D::many_rows(&mut params, &[bigint, bigint, bigint, bigint, bigint, bigint, text, text], &rows);
         let sink = D::integer(&mut params, sink);
         let text = D::upsert(&Upsert {
             table: &self.deliveries,
             key: "event_id, sink_id",
-            columns: "sink_id, tracked, event_id, key_hash, attempts, failures, due_ms, state, error",
-            rows: NewRows::Selected(&format!("{sink}, {}, c0, c1, c2, c3, c4, c5, c6 FROM {rows} m", D::boolean(true))),
-            changes: Some(&overwrite::<D>(&["key_hash", "attempts", "failures", "due_ms", "state", "error"])),
+            columns: "sink_id, tracked, event_id, key_hash, attempts, failures, backoff_ms, due_ms, state, error",
+            rows: NewRows::Selected(&format!(
+                "{sink}, {}, c0, c1, c2, c3, c4, c5, c6, c7 FROM {rows} m",
+                D::boolean(true)
+            )),
+            changes: Some(&overwrite::<D>(&[
+                "key_hash",
+                "attempts",
+                "failures",
+                "backoff_ms",
+                "due_ms",
+                "state",
+                "error",
+            ])),
         });
         Query::command(text, params)
     }
@@ -332,7 +345,7 @@ impl<D: Dialect> TableSql<D> {
     }
 
     /// The condition that a dead letter ahead of `event` blocks the key.
-    fn is_blocked(&self, sink: impl Display, dead_blocks: bool, key: &str, event: &str) -> String {
+    pub(super) fn is_blocked(&self, sink: impl Display, dead_blocks: bool, key: &str, event: &str) -> String {
         if !dead_blocks {
             return "1 = 0".into();
         }
@@ -353,14 +366,14 @@ impl<D: Dialect> TableSql<D> {
         Typed::new(text, params)
     }
 
-    /// Selects each sink with the earliest due time of its parked keys, which is NULL if it has none.
-    pub fn earliest_due(&self) -> Typed<D, (i64, Option<Millis>)> {
+    pub fn check_sinks(&self) -> Typed<D, (i64, SinkCheck)> {
         let mut params = Vec::new();
         let Self { sinks, deliveries, .. } = self;
         let own = format!("FROM {deliveries} d WHERE d.sink_id = s.sink_id");
         let text = format!(
             "SELECT s.sink_id, coalesce(({due}), \
-               CASE WHEN {dead_blocks} THEN CASE WHEN ({dead}) IS NOT NULL THEN {HELD} END END) \
+               CASE WHEN {dead_blocks} THEN CASE WHEN ({dead}) IS NOT NULL THEN {HELD} END END), \
+               s.retried_ms, s.paused_ms \
              FROM {sinks} s WHERE s.outbox = {name}",
             due = D::select_first(1, &format!("d.due_ms {own} AND d.due_ms IS NOT NULL ORDER BY d.due_ms")),
             dead_blocks = D::is_set("s.dead_blocks"),
@@ -383,7 +396,7 @@ impl<D: Dialect> TableSql<D> {
         let [from, until] = [within.start(), within.end()].map(|time| D::integer(&mut params, *time));
         let shards = D::text(&mut params, &format!("{:064b}", shards.reverse_bits()));
         let query = format!(
-            "k.event_id, k.key_hash, k.attempts, k.failures, k.replayed_ms, k.due_ms FROM {deliveries} \
+            "k.event_id, k.key_hash, k.attempts, k.failures, k.backoff_ms, k.replayed_ms, k.due_ms FROM {deliveries} \
              WHERE sink_id = {sink} AND due_ms BETWEEN {from} AND {until} AND {is_in_shards} AND {is_not_excepted} \
              AND event_id + 0 = {first} AND NOT ({is_blocked}) ORDER BY due_ms, event_id",
             deliveries = self.deliveries_as("k", Some("due")),
@@ -431,8 +444,9 @@ impl<D: Dialect> TableSql<D> {
             &|key: &str, end: &str| format!("t.key_hash = {key} AND t.sink_id = {sink} AND t.event_id <= {end}");
         let ranges = IndexRanges { bounds, contains, order_and_limit: None };
         let rows = D::in_ranges(&mut params, &table, &ranges, &format!("t.state = 'waiting' AND {condition}"));
-        let text =
-            format!("SELECT t.event_id, t.key_hash, t.attempts, t.failures, t.replayed_ms, t.due_ms FROM {rows}");
+        let text = format!(
+            "SELECT t.event_id, t.key_hash, t.attempts, t.failures, t.backoff_ms, t.replayed_ms, t.due_ms FROM {rows}"
+        );
         Typed::new(text, params)
     }
 

@@ -12,7 +12,7 @@ use crate::db::sql::{Clauses, Dialect, NewRows, Query, Upsert};
 use crate::event::Shards;
 use crate::model::subscription::EventSelector;
 use crate::runtime::instance::LeaseOwner;
-use crate::store::{EmittedTables, LiveLease, RegisteredSink, SinkPresence, SinkScope};
+use crate::store::{EmittedTables, LiveLease, Millis, Pause, RegisteredSink, SinkPresence, SinkScope};
 use crate::value::Value;
 
 /// A sink's id and a lease's id.
@@ -38,15 +38,20 @@ pub struct SubscriberRow {
     pub lease_subscription: Option<EventSelector>,
     pub subscription: Option<EventSelector>,
     pub emitting: Option<EmittedTables>,
+    pub paused_at: Option<Millis>,
 }
 
 from_row!(SubscriberRow {
     lease, instance, shards, remaining_millis, announcement_age => age, sink, is_leaving,
-    lease_subscription => parse_json, subscription => parse_json, emitting => parse_json,
+    lease_subscription => parse_json, subscription => parse_json, emitting => parse_json, paused_at,
 });
-from_row!(RegisteredSink { id, deployment, name, is_active, dead_blocks, slot });
+from_row!(RegisteredSink { id, deployment, name, is_active, dead_blocks, slot, added_at, first_id, pause => pause });
 from_row!(SinkPresence { sink, deployment, is_served => |is_unserved: bool| !is_unserved, unserved_for => age });
 from_row!(LiveLease { sink, instance, shards => Shards::count_ones, label });
+
+fn pause((at, by, is_confirmed): (Option<Millis>, Option<String>, bool)) -> Option<Pause> {
+    Some(Pause { at: at?, by: by?, is_confirmed })
+}
 
 /// JSON that cannot be parsed counts as absent.
 fn parse_json<T: DeserializeOwned>(json: Option<String>) -> Option<T> {
@@ -81,7 +86,10 @@ impl<D: Dialect> TableSql<D> {
     pub fn registered_sinks(&self) -> Typed<D, RegisteredSink> {
         let mut params = Vec::new();
         let sinks = self.own_sinks(&mut params);
-        let outputs = format!("sink_id, deployment, name, {}, dead_blocks, slot", D::flag("state = 'active'"));
+        let outputs = format!(
+            "sink_id, deployment, name, {}, dead_blocks, slot, added_ms, first_id, paused_ms, paused_by, stopped",
+            D::flag("state = 'active'")
+        );
         Typed::new(format!("SELECT {outputs} FROM {sinks} ORDER BY deployment, name"), params)
     }
 
@@ -101,15 +109,16 @@ impl<D: Dialect> TableSql<D> {
         self.lock_sinks_where(&format!("outbox = {}", D::text(&mut params, &self.name)), params).query
     }
 
-    /// Selects a row for each sink that it locks.
-    pub fn lock_active_sinks(&self, sinks: &[i64]) -> Typed<D, i64> {
+    /// Selects each sink that it locks, and when that was paused.
+    pub fn lock_active_sinks(&self, sinks: &[i64]) -> Typed<D, (i64, Option<Millis>)> {
         let mut params = Vec::new();
         self.lock_sinks_where(&format!("{} AND state = 'active'", D::in_list(&mut params, "sink_id", sinks)), params)
     }
 
-    fn lock_sinks_where(&self, condition: &str, mut params: Vec<D::Param>) -> Typed<D, i64> {
+    fn lock_sinks_where(&self, condition: &str, mut params: Vec<D::Param>) -> Typed<D, (i64, Option<Millis>)> {
         let from = &format!("{} t", self.sinks);
-        let clauses = Clauses { outputs: "1", from, condition, order: "sink_id", ..Clauses::default() };
+        let clauses =
+            Clauses { outputs: "sink_id, paused_ms", from, condition, order: "sink_id", ..Clauses::default() };
         Typed::new(D::locking(&mut params, clauses, Lock::Row, Some("dead_blocks")), params)
     }
 
@@ -127,8 +136,15 @@ impl<D: Dialect> TableSql<D> {
         Query::command(text, params)
     }
 
-    pub fn assign_slot(&self, sink: i64, slot: usize) -> Query<D> {
-        Query::command(format!("UPDATE {} SET slot = {slot} WHERE sink_id = {sink}", self.sinks), Vec::new())
+    pub fn mark_added(&self, sink: i64, first_id: Option<i64>) -> Query<D> {
+        let first_id = first_id.map_or("NULL".into(), |id| id.to_string());
+        let changes = format!("added_ms = {}, first_id = {first_id}", D::NOW_MILLIS);
+        Query::command(format!("UPDATE {} SET {changes} WHERE sink_id = {sink}", self.sinks), Vec::new())
+    }
+
+    pub fn assign_slot(&self, sink: i64, slot: usize, first_id: i64) -> Query<D> {
+        let changes = format!("slot = {slot}, first_id = {first_id}");
+        Query::command(format!("UPDATE {} SET {changes} WHERE sink_id = {sink}", self.sinks), Vec::new())
     }
 
     /// Returns the column that stores the announcement, and the condition on the sinks that it is for.
@@ -167,7 +183,8 @@ impl<D: Dialect> TableSql<D> {
 
     /// Updates one row, or none if the sink is served again.
     pub fn mark_retiring(&self, sink: i64) -> Query<D> {
-        let update = D::update("t", &format!("{} AS t", self.sinks), "state = 'retiring'");
+        let update =
+            D::update("t", &format!("{} AS t", self.sinks), &format!("state = 'retiring', {}", Self::no_pause()));
         Query::command(format!("{update} WHERE sink_id = {sink} AND {}", self.is_unserved()), Vec::new())
     }
 
@@ -210,7 +227,7 @@ impl<D: Dialect> TableSql<D> {
         let Self { sinks, leases, .. } = self;
         let text = format!(
             "SELECT l.lease_id, l.instance_id, l.shards, l.expires_ms - ({now}), ({now}) - s.announced_ms, s.sink_id, \
-               l.leaving, l.subscription, s.subscription, s.emitting \
+               l.leaving, l.subscription, s.subscription, s.emitting, s.paused_ms \
              FROM {sinks} s LEFT JOIN {leases} l ON l.sink_id = s.sink_id WHERE {is_listed}",
             now = D::NOW_MILLIS,
             is_listed = D::in_list(&mut params, "s.sink_id", ids),

@@ -133,15 +133,33 @@ impl<D: Dialect> TableSql<D> {
         self.update_slot_as_leader(lease, "lease_id = 0, expires_ms = 0", Vec::new())
     }
 
-    /// Also renews the lease. `cursors` is `write.cursors` as JSON.
-    pub fn store_checkpoint(&self, lease: i64, write: &CheckpointWrite, cursors: &str, ttl: Duration) -> Query<D> {
+    /// Takes an expired lease away from its owner, which could otherwise renew it.
+    pub fn end_expired_leadership(&self) -> Query<D> {
+        self.update_slot("lease_id = 0", &format!(" AND expires_ms <= {}", D::NOW_MILLIS), Vec::new())
+    }
+
+    /// Selects no row unless a leader is live.
+    pub fn buffered_events(&self) -> Typed<D, Option<String>> {
+        let condition = format!("slot = {} AND expires_ms > {}", self.slot_literal(), D::NOW_MILLIS);
+        Typed::new(format!("SELECT buffered FROM {} WHERE {condition}", self.logs), Vec::new())
+    }
+
+    /// Also renews the lease. `cursors` and `buffered` are those of `write`, as JSON.
+    pub fn store_checkpoint(
+        &self,
+        lease: i64,
+        write: &CheckpointWrite,
+        [cursors, buffered]: [&str; 2],
+        ttl: Duration,
+    ) -> Query<D> {
         let mut params = Vec::new();
         let texts = [write.checkpoint.as_deref(), write.partitions.as_deref(), write.error.as_deref(), Some(cursors)];
         let [checkpoint, partitions, error, cursors] =
             texts.map(|text| D::value(&mut params, &text_column(), &Value::optional_text(text)));
         let changes = format!(
             "bookmark = coalesce({checkpoint}, bookmark), partitions = coalesce({partitions}, partitions), \
-             trouble = {error}, cursors = {cursors}, expires_ms = {expiry}",
+             trouble = {error}, cursors = {cursors}, buffered = {buffered}, expires_ms = {expiry}",
+            buffered = D::text(&mut params, buffered),
             expiry = expiry::<D>(ttl),
         );
         self.update_slot_as_leader(lease, &changes, params)
@@ -186,7 +204,7 @@ impl<D: Dialect> TableSql<D> {
 
 // The journal and the event schemas.
 impl<D: Dialect> TableSql<D> {
-    /// Identifies the capture in the journal and the cascade indexes, which all slots share.
+    /// Identifies the capture in the system tables that it shares with others, such as the journal.
     pub fn capture_id(&self) -> i64 {
         self.summary_id
     }
@@ -236,9 +254,15 @@ impl<D: Dialect> TableSql<D> {
         Typed::new(text, params)
     }
 
-    /// Selects the first and the last id of the next kept blocks that may have events beyond the cursor, written at
-    /// `since` or later. A block is stored after its events, though by another clock.
-    pub fn kept_blocks(&self, cursor: IdCursor, since: Option<Millis>, limit: usize) -> Typed<D, (i64, i64, Millis)> {
+    /// Selects the first id, the last id and `kept_ms` of the next blocks that may have events beyond the cursor: the kept
+    /// ones that were stored at `since` or later, and any that end at the id `first_needed` or later.
+    pub fn listed_blocks(
+        &self,
+        cursor: IdCursor,
+        since: Option<Millis>,
+        first_needed: i64,
+        limit: usize,
+    ) -> Typed<D, (i64, i64, Option<Millis>)> {
         let mut params = Vec::new();
         let (is_beyond, direction) = match cursor {
             IdCursor::Above(id) => (format!("last_id > {}", D::integer(&mut params, id)), "ASC"),
@@ -250,10 +274,12 @@ impl<D: Dialect> TableSql<D> {
         };
         let query = format!(
             "first_id, last_id, kept_ms FROM {journal} t WHERE capture = {capture} AND {is_beyond} AND part = 0 \
-             AND kept_ms >= {since} ORDER BY capture {direction}, last_id {direction}",
+             AND (kept_ms >= {since} OR last_id + 0 >= {first_needed}) \
+             ORDER BY capture {direction}, last_id {direction}",
             journal = self.journal,
             capture = self.capture_id(),
             since = D::integer(&mut params, since.unwrap_or(0)),
+            first_needed = D::integer(&mut params, first_needed),
         );
         Typed::first(limit, query, params)
     }

@@ -6,7 +6,9 @@
 //! concern no particular event table, and `epochs/statements.rs` has those of the epochs.
 
 pub mod admin;
+mod controls;
 pub mod delivery;
+pub mod dispositions;
 pub mod leases;
 pub mod log;
 mod log_sets;

@@ -12,8 +12,8 @@ use crate::model::catalog::{Column, Table};
 use crate::model::relay::{DoneMarker, RelayIndex};
 use crate::model::system_tables::change_sets::{CLAIMS, OUTBOX_WITH_SETS, claims, outbox as columns};
 use crate::model::system_tables::{
-    BITMAPS, CASCADES, DELIVERIES, EVENT_SCHEMAS, HOLDS, JOURNAL, LEASES, LOG_PREFIX, LOG_SETS, LOGS, MARKS, OUTBOX,
-    PENDING, PolledTable, RELAY_PREFIX, SINKS, retry_store_name,
+    BITMAPS, CASCADES, DELIVERIES, DISPOSITIONS, EVENT_SCHEMAS, HOLDS, JOURNAL, LEASES, LOG_PREFIX, LOG_SETS, LOGS,
+    MARKS, OUTBOX, PENDING, PolledTable, RELAY_PREFIX, SINKS, retry_store_name,
 };
 use crate::store::OutboxRow;
 use crate::value::{Kind, Value};
@@ -87,6 +87,7 @@ pub struct TableSql<D> {
     pub sinks: String,
     pub leases: String,
     pub deliveries: String,
+    pub dispositions: String,
     pub logs: String,
     pub journal: String,
     pub event_schemas: String,
@@ -152,6 +153,7 @@ impl<D: Dialect> TableSql<D> {
             sinks: D::table(system_schema, SINKS.name),
             leases: D::table(system_schema, LEASES.name),
             deliveries: D::table(system_schema, DELIVERIES.name),
+            dispositions: D::table(system_schema, DISPOSITIONS.name),
             logs: D::table(system_schema, LOGS.name),
             journal: D::table(system_schema, JOURNAL.name),
             event_schemas: D::table(system_schema, EVENT_SCHEMAS.name),

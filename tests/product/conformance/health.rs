@@ -1,0 +1,74 @@
+//! The verdict on delivery, which `status`, the console and the metrics must agree on.
+
+use serde_json::{Value, json};
+
+use super::captures::Capture;
+use crate::support::{Answer, App, Engine, Project, assert_contains, eventually};
+
+on_every_database!(a_large_backlog_without_times_is_behind);
+on_every_log!(a_slow_receiver_of_the_log_is_behind);
+
+/// Waits until all three report this health, with a finding that contains `words`. Returns the overview.
+async fn await_verdict(app: &App, health: &str, words: &str) -> Value {
+    let has_finding = |answer: &Value| {
+        let mut findings = answer["findings"].as_array().unwrap().iter();
+        findings.any(|it| it["health"] == health && it["what"].as_str().unwrap().contains(words))
+    };
+    eventually(&format!("{health}: {words}"), async || {
+        let status = app.json("status");
+        let overview = app.console(&json!({"roles": ["operator"]}), "delivery.overview", json!({})).await.ok_json();
+        let is_in_metrics =
+            app.get("/metrics").await.text.contains(&format!("sink_health{{sink=\"hook\",state=\"{health}\"}} 1"));
+        let healths = [&status["health"], &status["sinks"][0]["health"], &overview["sinks"][0]["health"]];
+        let is_agreed = healths.iter().all(|it| *it == health) && has_finding(&status) && has_finding(&overview);
+        (is_agreed && is_in_metrics).then_some(overview)
+    })
+    .await
+}
+
+async fn a_large_backlog_without_times_is_behind(engine: Engine) {
+    let app = Capture::Relay.project(engine).await.serve().await;
+    app.receiver.answer(|_| Answer::Hang);
+    let rows = ["('1', 'Counted', '{}')"; 600].join(", ");
+    app.db.run(&format!("INSERT INTO items (aggregate_id, type, payload) VALUES {rows};").repeat(2)).await;
+    await_verdict(&app, "behind", "hook is behind by 1200 events").await;
+}
+
+/// The receiver takes an event every few seconds, so nothing fails, and the rest waits in the leader's memory.
+async fn a_slow_receiver_of_the_log_is_behind(engine: Engine) {
+    let app =
+        Capture::Log.project(engine).await.with("dispatch.behind-after = '2s'\nsinks.hook.rate = '4/s'").serve().await;
+    Capture::Log.write(&app, 1..=600).await;
+    let overview = await_verdict(&app, "behind", "oldest unsent change is").await;
+    assert!(
+        overview["sinks"][0]["backlog"].as_u64() > Some(0)
+            && overview["sinks"][0]["oldest_age_seconds"].as_u64() >= Some(2)
+    );
+    assert_contains(&app.succeed(&["status"]), &["behind: hook is behind by", "`rate`"]);
+}
+
+#[tokio::test]
+async fn a_table_that_waits_for_its_snapshot_is_behind_and_a_lost_slot_has_no_lag() {
+    let schema = "CREATE TABLE items (id integer PRIMARY KEY) WITH (autovacuum_enabled = false);
+        INSERT INTO items SELECT generate_series(1, 20000)";
+    let project = Project::logged(schema, "items { capture: log; emit-events: insert }").await;
+    let mut app =
+        project.with("dispatch.behind-after = '1s'\nsinks.hook = { rate = '20/s', concurrency = 1 }").serve().await;
+    let overview = await_verdict(&app, "behind", "public.items is behind: it has waited").await;
+    assert!(overview["sinks"][0]["oldest_age_seconds"].as_u64() >= Some(1), "{overview}");
+    let snapshot = eventually("the first rows", async || {
+        Some(app.json("status")["log"]["snapshot"].take()).filter(|it| it["rows"].as_u64() > Some(0))
+    });
+    assert!(snapshot.await["estimated_rows"].is_null());
+
+    app.process.stop("TERM");
+    app.db.await_count(&format!("{} AND NOT active", app.slot_row()), 1).await;
+    app.db.run(&format!("SELECT pg_drop_replication_slot('{}')", app.slot())).await;
+    crate::log::restart_unready(&mut app).await;
+    let overview = await_verdict(&app, "stopped", "slot or position is lost").await;
+    assert!(overview["log"]["lag_bytes"].is_null());
+    assert!(!app.get("/metrics").await.text.contains("afterword_log_lag_bytes"));
+    app.await_unready("slot is lost").await;
+    let statuses = [app.get("/readyz?for=api").await.status, app.get("/readyz?for=apl").await.status];
+    assert_eq!(statuses, [200, 400]);
+}

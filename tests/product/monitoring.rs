@@ -1,5 +1,7 @@
 //! `/metrics`, and the log as JSON.
 
+mod kubernetes;
+
 use serde_json::{Value, json};
 
 use crate::conformance::delivery::counters;

@@ -119,6 +119,11 @@ impl Error {
         self.code == Code::Unavailable || self.retry == Retry::WithMoreTime
     }
 
+    /// Returns whether the commit may have gone through.
+    pub fn is_in_doubt(&self) -> bool {
+        self.retry == Retry::IfIdempotent
+    }
+
     pub fn with_retry(self, retry: Retry) -> Self {
         Self { retry, ..self }
     }

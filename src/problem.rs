@@ -121,6 +121,10 @@ impl Problems {
         self.distinct().iter().filter(|problem| problem.is_error).count()
     }
 
+    pub fn warning_count(&self) -> usize {
+        self.distinct().iter().filter(|problem| !problem.is_error).count()
+    }
+
     /// Renders every problem with a source snippet, in file order. Errors come last so that they stay on screen.
     pub fn render(&self) -> String {
         let mut problems = self.distinct();

@@ -12,12 +12,18 @@ use crate::rules::Rules;
 
 /// Fails on any error. Changes nothing.
 pub async fn load(path: &Path, missing: MissingTables) -> Result<Deployment> {
+    Ok(load_and_count_warnings(path, missing).await?.0)
+}
+
+pub async fn load_and_count_warnings(path: &Path, missing: MissingTables) -> Result<(Deployment, usize)> {
     let (loaded, problems) = Deployment::load(path, LoadReason::Command(missing)).await?;
     let loaded = unless_errors(loaded, &problems)?;
+    let mut warnings = problems.warning_count();
     for denial in loaded.denials() {
         eprintln!("warning: {denial}");
+        warnings += 1;
     }
-    Ok(loaded)
+    Ok((loaded, warnings))
 }
 
 /// A table that no longer fits its rules is denied, and the others are served.

@@ -1,6 +1,7 @@
 //! The command line: parses the arguments and runs the subcommand.
 
 mod changes;
+mod check;
 mod demo;
 mod events;
 mod init;
@@ -30,7 +31,6 @@ use crate::deployment::Deployment;
 use crate::model::system_tables::MissingTables;
 use crate::problem::without_controls;
 use crate::server::{Server, Signals};
-use crate::source::log::LogStatus;
 
 /// Reliable change events and reversible writes for the database you already have.
 #[derive(Parser)]
@@ -59,9 +59,18 @@ enum Command {
         /// postgres://user@host/database, likewise mysql:// or sqlserver://, or sqlite:file.db
         #[arg(long, value_name = "URL", default_value = "sqlite:afterword.db")]
         database: String,
+        /// Where the events come from
+        #[arg(long, default_value = "api")]
+        capture: init::Capture,
     },
     /// Report every problem with the configuration, and change nothing
-    Check(ConfigFile),
+    Check {
+        #[command(flatten)]
+        file: ConfigFile,
+        /// Fail on warnings too
+        #[arg(long)]
+        strict: bool,
+    },
     /// Create the outbox, the system tables, the publication and the slot that the rules need
     Migrate {
         #[command(flatten)]
@@ -109,10 +118,6 @@ struct ConfigFile {
 impl ConfigFile {
     async fn load(&self) -> anyhow::Result<Deployment> {
         loading::load_quietly(&self.config).await
-    }
-
-    async fn load_with_warnings(&self) -> anyhow::Result<Deployment> {
-        loading::load(&self.config, MissingTables::Refuse).await
     }
 }
 
@@ -171,8 +176,8 @@ pub fn main() -> ExitCode {
 async fn run(command: Command) -> anyhow::Result<()> {
     match command {
         Command::Demo { listen, dir, once } => demo::run(listen, dir, once).await,
-        Command::Init { database } => init::run(&database).await,
-        Command::Check(file) => check(&file.load_with_warnings().await?).await,
+        Command::Init { database, capture } => init::run(&database, capture).await,
+        Command::Check { file, strict } => check::run(&file.config, strict).await,
         Command::Migrate { file, print } => {
             let deployment = loading::load(&file.config, MissingTables::Allow).await?;
             if print { migrate::print(&deployment) } else { migrate::run(&deployment).await }
@@ -226,21 +231,6 @@ fn random_secret() -> anyhow::Result<String> {
     let mut bytes = [0; 32];
     getrandom::fill(&mut bytes)?;
     Ok(BASE64_STANDARD.encode(bytes))
-}
-
-async fn check(deployment: &Deployment) -> anyhow::Result<()> {
-    // A lost log position fails `check`. It is not a configuration problem, so `serve` and its API still start.
-    if let Some(log) = deployment.sources.log()
-        && let LogStatus { is_lost: true, problem: Some(problem), .. } =
-            log.status(&deployment.sources.settings).await?
-    {
-        anyhow::bail!(problem);
-    }
-    let tables: Vec<_> = deployment.model.tables.iter().filter(|table| table.history_of.is_none()).collect();
-    let visible = tables.iter().filter(|table| !table.is_hidden).count();
-    let emitting = tables.iter().filter(|table| table.has_events()).count();
-    let sinks = deployment.sinks.len();
-    say(format!("ok: tables {}, visible {visible}, emitting events {emitting}, sinks {sinks}", tables.len()))
 }
 
 fn completions(shell: Shell) -> anyhow::Result<()> {

@@ -4,63 +4,9 @@ use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
 
 use serde_json::json;
-use standardwebhooks::Webhook;
 
-use crate::conformance::system_tables::hand_made_outbox;
 use crate::support::Engine::Sqlite;
-use crate::support::{App, Engine, Project, Reply, SHOP, assert_contains, client};
-
-on_every_database!(from_init_to_a_signed_event);
-
-async fn from_init_to_a_signed_event(engine: Engine) {
-    let schema = [
-        SHOP,
-        &hand_made_outbox(engine).replace("__outbox", "app_outbox"),
-        r#"CREATE TABLE "odd */ name" (n integer)"#,
-    ]
-    .concat();
-    let project = Project::without_files(engine, &schema).await;
-    project.succeed(&["init", "--database", &project.db.url]);
-    let (config, rules) = (project.read("afterword.toml"), project.read("afterword.rules"));
-    assert_contains(&project.fail(&["init"]), &["never overwrites"]);
-    assert_eq!(project.read("afterword.toml"), config);
-    assert_contains(&project.fail(&["check"]), &["there is 1 problem", "afterword migrate"]);
-
-    let uncomment = |line: &str| {
-        if line.contains(".customers ") { line.trim_matches(['/', '*']).to_owned() } else { line.to_owned() }
-    };
-    project.write("afterword.rules", &Vec::from_iter(rules.lines().map(uncomment)).join("\n"));
-    let (before, sink) = config.split_once("# [sinks.app]").unwrap();
-    let sink = sink
-        .split_once("\n\n")
-        .unwrap()
-        .0
-        .replace("# ", "")
-        .replace("http://127.0.0.1:3000/events", &project.receiver.url);
-    project.write("afterword.toml", &format!("{}[sinks.app]{sink}", before.replace(":8080", ":0")));
-
-    let app: App = project.serve().await;
-    let token = app.succeed(&["token", "--sub", "me"]);
-    app.with_token(&token, "{ orders { total } }").await.error("BAD_INPUT");
-    app.with_token(&token, r#"mutation { customers(insert: {name: "First"}) }"#).await.data();
-    assert_eq!(app.receiver.await_accepted(1).await[0]["data"], json!({"id": 1, "name": "First", "email": null}));
-    let (request, secret) = (&app.receiver.requests()[0], sink.rsplit('"').nth(1).unwrap());
-    Webhook::new(secret).unwrap().verify(request.body.as_bytes(), &request.headers).unwrap();
-    app.db.await_count("app_outbox WHERE dispatched_at IS NOT NULL", 1).await;
-}
-
-#[tokio::test]
-async fn init_defaults_to_sqlite_and_paths_follow_the_configuration() {
-    let project = Project::without_files(Sqlite, "").await;
-    assert_contains(&project.succeed(&["init"]), &["afterword.db"]);
-    let elsewhere = tempfile::tempdir().unwrap();
-    let config = project.path("afterword.toml");
-    let by_flag =
-        project.command(&["migrate", "-c", config.to_str().unwrap()]).current_dir(&elsewhere).output().unwrap();
-    let by_variable =
-        project.command(&["check"]).env("AFTERWORD_CONFIG", &config).current_dir(&elsewhere).output().unwrap();
-    assert!(by_flag.status.success() && by_variable.status.success(), "{by_flag:?} {by_variable:?}");
-}
+use crate::support::{Project, Reply, assert_contains, client};
 
 #[tokio::test]
 async fn wrong_usage_exits_with_two_and_a_failure_with_one() {

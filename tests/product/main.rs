@@ -65,6 +65,7 @@ mod console;
 mod examples;
 mod failover;
 mod http;
+mod init;
 mod kafka;
 mod keys;
 mod layering;

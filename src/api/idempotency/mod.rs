@@ -197,7 +197,7 @@ impl<'a, T> KeyedCommit<'a, T> {
         }
         match self.key.find(context, self.part).await {
             Ok(Some(row)) => self.key.open(&row),
-            _ if error.retry == Retry::IfIdempotent => {
+            _ if error.is_in_doubt() => {
                 let message = "the database did not answer the commit, so its outcome is unknown: \
                                send the request again with the same `Idempotency-Key`";
                 Err(Error { message: message.into(), ..error })

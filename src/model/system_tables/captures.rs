@@ -3,8 +3,8 @@
 
 use super::epochs::EPOCHS;
 use super::{
-    CASCADES, DELIVERIES, EVENT_SCHEMAS, FORMAT, JOURNAL, LEASES, LOGS, Location, MissingObject, RELAYS, RETRY_STORE,
-    SCHEMAS, SINKS, SystemTables,
+    CASCADES, DELIVERIES, DISPOSITIONS, EVENT_SCHEMAS, FORMAT, JOURNAL, LEASES, LOGS, Location, MissingObject, RELAYS,
+    RETRY_STORE, SCHEMAS, SINKS, SystemTables,
 };
 use crate::config::DEFAULT_SLOT;
 use crate::event::stable_hash;
@@ -74,7 +74,7 @@ impl SystemTables {
             self.schemas = self.require(catalog, &home.beside(SCHEMAS.name), &SCHEMAS, problems);
             self.format = Some(home.clone());
         }
-        for definition in [&SINKS, &LEASES, &DELIVERIES] {
+        for definition in [&SINKS, &LEASES, &DISPOSITIONS, &DELIVERIES] {
             self.require(catalog, &home.beside(definition.name), definition, problems);
         }
         home

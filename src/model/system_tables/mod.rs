@@ -171,8 +171,9 @@ impl SystemTables {
         };
         require(&FORMAT);
         let schemas = require(&SCHEMAS);
-        let deliveries =
-            outbox.as_ref().and_then(|_| [&SINKS, &LEASES, &DELIVERIES].map(&mut require).into_iter().last()?);
+        let deliveries = outbox
+            .as_ref()
+            .and_then(|_| [&SINKS, &LEASES, &DISPOSITIONS, &DELIVERIES].map(&mut require).into_iter().last()?);
         if has_sets {
             let delivery = outbox.as_ref().and_then(|_| require(&CLAIMS)).zip(deliveries);
             if let [Some(sets), Some(deltas), Some(terms), Some(reversals)] =

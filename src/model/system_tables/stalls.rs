@@ -24,9 +24,5 @@ impl SystemTables {
         if let Some((sinks, _)) = self.inspected.iter().find(|(location, _)| location.name == SINKS.name) {
             self.stalls = self.require(catalog, &sinks.beside(STALLS.name), &STALLS, problems);
         }
-        let sinks = self.inspected.iter().filter(|(location, _)| location.name == SINKS.name);
-        for location in Vec::from_iter(sinks.map(|(location, _)| location.beside(super::DISPOSITIONS.name))) {
-            self.require(catalog, &location, &super::DISPOSITIONS, problems);
-        }
     }
 }

@@ -114,7 +114,7 @@ async fn call(
         Ok(body) => (StatusCode::OK, body),
         Err(error) => {
             log_failure(&error);
-            let is_in_doubt = error.message == Error::commit_in_doubt("").message;
+            let is_in_doubt = error.is_in_doubt();
             let body = json!({ "code": error.code.as_str(), "message": error.message, "is_in_doubt": is_in_doubt });
             (status_for(error.code), body.to_string().into())
         }

@@ -59,7 +59,7 @@ async fn with_a_state_url_the_database_is_only_read() {
     assert_eq!(app.logged_events().await.len(), 3);
     app.restart().await;
     app.receiver.accept_all();
-    assert_contains(&app.succeed(&["events", "replay", "--dead"]), &["replayed 0", "1 superseded"]);
+    assert_contains(&app.fail(&["events", "replay", "--dead"]), &["nothing was replayed", "1 superseded"]);
     app.succeed(&["events", "replay", "--dead", "--superseded"]);
     assert_eq!(summaries(app.logged_events().await), ["insert 2 {id:2,n:2}"]);
     assert_eq!(app.db.count("pg_tables WHERE schemaname = 'public'").await, 2);

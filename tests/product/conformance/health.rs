@@ -47,13 +47,13 @@ async fn a_slow_receiver_of_the_log_is_behind(engine: Engine) {
     assert_contains(&app.succeed(&["status"]), &["behind: hook is behind by", "`rate`"]);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_table_that_waits_for_its_snapshot_is_behind_and_a_lost_slot_has_no_lag() {
     let schema = "CREATE TABLE items (id integer PRIMARY KEY) WITH (autovacuum_enabled = false);
         INSERT INTO items SELECT generate_series(1, 20000)";
     let project = Project::logged(schema, "items { capture: log; emit-events: insert }").await;
     let mut app =
-        project.with("dispatch.behind-after = '1s'\nsinks.hook = { rate = '20/s', concurrency = 1 }").serve().await;
+        project.with("dispatch.behind-after = '1s'\nsinks.hook = { rate = '100/s', concurrency = 1 }").serve().await;
     let overview = await_verdict(&app, "behind", "public.items is behind: it has waited").await;
     assert!(overview["sinks"][0]["oldest_age_seconds"].as_u64() >= Some(1), "{overview}");
     let snapshot = eventually("the first rows", async || {

@@ -38,7 +38,7 @@ function statusAt(event, { name, state, next_try, discarded_at, discarded_by }) 
   const reasons = {
     pending: ["It has not been tried yet. If that lasts, the ", link("overview", {}, "overview"), " says why."],
     retrying: next_try ? ["Backing off. Next try ", relative(next_try), "."] : ["It is about to be tried again."],
-    held: ["Held by ", setLink(event) || "a change set", " until that is approved or its window closes."],
+    held: ["Held by ", setLink(event) || "a change set", ", whose page says what it waits for."],
     dead: ["It is not sent again unless you replay it."],
     suppressed: ["It was never sent, since ", setLink(event) || "its change set", " was taken back."],
     delivered: [],

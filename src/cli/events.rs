@@ -159,7 +159,7 @@ pub async fn run(args: Events) -> anyhow::Result<()> {
                 }
                 report(&counts, "this gives up")?;
                 if !yes {
-                    confirm("Discard them?", "nothing was discarded").await?;
+                    confirm("Discard them?", "nothing was discarded", "to go ahead").await?;
                 }
                 selector.through = counts.through;
             }

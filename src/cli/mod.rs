@@ -218,9 +218,10 @@ fn say(text: impl std::fmt::Display) -> anyhow::Result<()> {
     }
 }
 
-/// Asks on the terminal, and fails with `refusal` unless the answer is yes.
-async fn confirm(question: &str, refusal: &str) -> anyhow::Result<()> {
-    anyhow::ensure!(std::io::stdin().is_terminal(), "{refusal}: add `--yes` to go ahead");
+/// Asks on the terminal, and fails with `refusal` unless the answer is yes. Without a terminal, the error says to add
+/// `--yes` for `purpose`.
+async fn confirm(question: &str, refusal: &str, purpose: &str) -> anyhow::Result<()> {
+    anyhow::ensure!(std::io::stdin().is_terminal(), "{refusal}: add `--yes` {purpose}");
     eprint!("{question} [y/N] ");
     let answer = tokio::task::spawn_blocking(|| std::io::stdin().lines().next().transpose()).await??;
     anyhow::ensure!(matches!(&*answer.unwrap_or_default().trim().to_lowercase(), "y" | "yes"), "{refusal}");

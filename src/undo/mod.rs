@@ -62,6 +62,7 @@ use sets::ChangeSet;
 use view::DeltaLimit;
 
 pub use log::{LogUndo, Progress};
+pub use summary::count_rows;
 
 struct Answer {
     json: Json,

@@ -116,10 +116,14 @@ struct Phrase {
     rank: (bool, bool),
 }
 
+pub fn count_rows(count: u64) -> String {
+    format!("{} row{}", HumanCount(count), if count == 1 { "" } else { "s" })
+}
+
 /// Returns how many row changes the caller may know of, and a line such as `deleted order 27 and 3 lines`.
 fn describe_changes(context: Context, set: &ChangeSet) -> (u64, String) {
     if let Some(rows) = set.row_count.filter(|_| set.changes.is_empty()) {
-        return (rows, format!("changed {} row{}", HumanCount(rows), if rows == 1 { "" } else { "s" }));
+        return (rows, format!("changed {}", count_rows(rows)));
     }
     let model = context.model;
     let spans_tenants = set.spans_tenants_for(context.caller);

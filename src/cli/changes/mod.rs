@@ -2,7 +2,6 @@
 
 mod output;
 
-use std::io::IsTerminal;
 use std::time::Duration;
 
 use anyhow::ensure;
@@ -12,7 +11,7 @@ use indicatif::HumanCount;
 use jiff::Timestamp;
 
 use super::events::parse_time;
-use super::{ConfigFile, loading, say};
+use super::{ConfigFile, confirm, loading, say};
 use crate::api::caller::{Caller, claims};
 use crate::api::change_sets::{Detail, QueuePage, Request, SetSelector, UndoOptions};
 use crate::db::{Deadline, Page};
@@ -271,11 +270,7 @@ impl Client<'_> {
             if options.is_dry_run {
                 return Ok(());
             }
-            ensure!(std::io::stdin().is_terminal(), "nothing was undone: add `--yes` to undo these sets");
-            eprint!("Undo these sets? [y/N] ");
-            let answer =
-                tokio::task::spawn_blocking(|| std::io::stdin().lines().next().transpose()).await??.unwrap_or_default();
-            ensure!(matches!(&*answer.trim().to_lowercase(), "y" | "yes"), "nothing was undone");
+            confirm("Undo these sets?", "nothing was undone", "to undo these sets").await?;
         }
         self.undo(&request(false), false).await
     }

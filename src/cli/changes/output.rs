@@ -2,14 +2,14 @@
 
 use std::convert::Infallible;
 
-use indicatif::{HumanCount, ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use jiff::Timestamp;
 use tokio::sync::watch;
 
 use crate::cli::say;
 use crate::cli::table::{self, or_dash};
 use crate::problem::without_controls;
-use crate::undo::Progress;
+use crate::undo::{Progress, count_rows};
 use crate::value::Json;
 
 /// Draws a bar on a terminal until it is dropped.
@@ -86,11 +86,10 @@ pub fn print_result(result: &Json, is_dry_run: bool) -> anyhow::Result<()> {
     if is_true(result, "alreadyUndone") {
         return say("already undone");
     }
-    let rows = |count: u64| format!("{} row{}", HumanCount(count), if count == 1 { "" } else { "s" });
     let [undone, conflicts] = ["undoneRows", "conflictRows"].map(|name| count(result, name));
-    let mut line = format!("{} {}", if is_dry_run { "would undo" } else { "undone" }, rows(undone));
+    let mut line = format!("{} {}", if is_dry_run { "would undo" } else { "undone" }, count_rows(undone));
     if conflicts > 0 {
-        line += &format!("; {} in conflict", rows(conflicts));
+        line += &format!("; {} in conflict", count_rows(conflicts));
     }
     if undone > 0 && conflicts == 0 && is_true(result, "wasHeld") {
         line += "; no subscriber was told";

@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use mysql_async::{Conn, DriverError, Opts, OptsBuilder};
+use mysql_async::{Conn, DriverError, Opts, OptsBuilder, SslOpts};
 
 use super::errors;
-use super::tls::Tls;
+use super::tls::{Tls, is_for_another_name};
 use crate::db::sql::connections::PingPolicy;
 use crate::db::url::{Options, ServerUrl, Style};
 use crate::error::{Error, Result};
@@ -29,6 +29,7 @@ pub struct Address {
     options: Opts,
     /// Whether to connect without TLS if the server does not support it.
     allows_plaintext: bool,
+    tls_for_any_name: Option<SslOpts>,
     connect_timeout: Duration,
     pub ping_policy: PingPolicy,
 }
@@ -57,6 +58,7 @@ impl Address {
         let address = Self {
             options: builder.into(),
             allows_plaintext: tls.is_optional,
+            tls_for_any_name: tls.for_any_name,
             connect_timeout: connect_timeout(&mut options, style)?.unwrap_or(CONNECT_TIMEOUT),
             ping_policy: PingPolicy::default(),
         };
@@ -67,10 +69,14 @@ impl Address {
     }
 
     pub async fn connect(&self) -> Result<Conn> {
+        let with_tls = |tls| Conn::new(OptsBuilder::from_opts(self.options.clone()).ssl_opts(tls));
         let connect = async {
             match Conn::new(self.options.clone()).await {
                 Err(mysql_async::Error::Driver(DriverError::NoClientSslFlagFromServer)) if self.allows_plaintext => {
-                    Conn::new(OptsBuilder::from_opts(self.options.clone()).ssl_opts(None)).await
+                    with_tls(None).await
+                }
+                Err(error) if self.tls_for_any_name.is_some() && is_for_another_name(&error) => {
+                    with_tls(self.tls_for_any_name.clone()).await
                 }
                 outcome => outcome,
             }

@@ -3,7 +3,8 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, bail};
-use mysql_async::{ClientIdentity, SslOpts};
+use mysql_async::{ClientIdentity, IoError, SslOpts};
+use rustls::CertificateError::NotValidForNameContext;
 
 use crate::db::url::Options;
 
@@ -12,7 +13,7 @@ enum Mode {
     Disabled,
     Preferred,
     Required,
-    /// The driver cannot check the chain without the host's name, so this stands for `VERIFY_CA` too.
+    VerifiedChain,
     Verified,
 }
 
@@ -20,7 +21,7 @@ const MODES: [(&str, Mode); 5] = [
     ("DISABLED disable", Mode::Disabled),
     ("PREFERRED prefer", Mode::Preferred),
     ("REQUIRED require trust", Mode::Required),
-    ("VERIFY_CA", Mode::Verified),
+    ("VERIFY_CA", Mode::VerifiedChain),
     ("VERIFY_IDENTITY verify-full", Mode::Verified),
 ];
 
@@ -64,6 +65,8 @@ pub struct Tls {
     /// `None` if TLS is disabled.
     pub options: Option<SslOpts>,
     pub is_optional: bool,
+    /// The options to connect with again, if the certificate is trusted but is for another name, and that is allowed.
+    pub for_any_name: Option<SslOpts>,
 }
 
 impl Tls {
@@ -85,16 +88,31 @@ impl Tls {
             _ => bail!("`ssl-cert` and `ssl-key` go together"),
         }
         let mode = mode(options)?.unwrap_or(if authority.is_some() { Mode::Verified } else { Mode::Preferred });
+        // Anyone can get a certificate from a public authority for a name of their own.
+        let allows_any_name = mode == Mode::VerifiedChain && authority.is_some();
         let tls = SslOpts::default().with_client_identity(identity);
         let tls = match (mode, authority) {
             (Mode::Disabled, _) => None,
             (_, Some(authority)) => {
                 Some(tls.with_disable_built_in_roots(true).with_root_certs(vec![read(authority)?.into()]))
             }
-            (_, None) => Some(tls.with_danger_accept_invalid_certs(mode != Mode::Verified)),
+            (_, None) => Some(tls.with_danger_accept_invalid_certs(mode < Mode::VerifiedChain)),
         };
-        Ok(Self { options: tls, is_optional: mode == Mode::Preferred })
+        let for_any_name = tls.clone().filter(|_| allows_any_name).map(without_name_check);
+        Ok(Self { options: tls, is_optional: mode == Mode::Preferred, for_any_name })
     }
+}
+
+/// The driver skips the check only if rustls's message contains `NotValidForName`, which it does only by quoting the
+/// expected name. That name is also sent to the server, and a proxy may route by it, so the real one is tried first.
+fn without_name_check(options: SslOpts) -> SslOpts {
+    options.with_danger_skip_domain_validation(true).with_danger_tls_hostname_override(Some("NotValidForName"))
+}
+
+pub fn is_for_another_name(error: &mysql_async::Error) -> bool {
+    let mysql_async::Error::Io(IoError::Io(error)) = error else { return false };
+    let cause = error.get_ref().and_then(|cause| cause.downcast_ref());
+    matches!(cause, Some(rustls::Error::InvalidCertificate(NotValidForNameContext { .. })))
 }
 
 /// Returns the strictest mode that any option asks for.

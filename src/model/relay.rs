@@ -143,8 +143,7 @@ impl Relay {
         let number = self.numbering.as_ref().map(|it| &*it.column);
         let order = self.order.map(|column| &*table.columns[column].name);
         let names = [Some(&*table.name), number, order, self.done.column()].map(Option::unwrap_or_default);
-        let statuses = self.done.status().map(Status::fingerprint);
-        let hash = stable_hash(names.into_iter().chain(statuses.as_deref()));
+        let hash = stable_hash(names.into_iter().chain(self.done.fingerprint().as_deref()));
         let suffix = match index {
             RelayIndex::Pending => "pending",
             RelayIndex::Numbered => "numbered",

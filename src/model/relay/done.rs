@@ -9,6 +9,9 @@ use crate::value::{Kind, Value};
 #[derive(Clone)]
 pub enum DoneMarker {
     Time(String),
+    /// A time in a SQLite column that is not declared as one. The application may put a 0 or a word in a pending row,
+    /// so a row is delivered only if the value is a number other than 0, or begins with one as a date does.
+    UndeclaredTime(String),
     Flag(String),
     /// An integer that is 0 or NULL in a pending row, and is set to 1.
     Number(String),
@@ -29,24 +32,25 @@ pub struct Status {
     pub done: Vec<Value>,
 }
 
-impl Status {
-    /// Returns a text that differs whenever the condition for a pending row does.
-    pub(super) fn fingerprint(&self) -> String {
-        format!("{} {}", self.is_nullable, Vec::from_iter(self.done.iter().map(Value::to_json)).join(","))
-    }
-}
-
 impl DoneMarker {
     pub fn column(&self) -> Option<&str> {
         match self {
-            Self::Time(name) | Self::Flag(name) | Self::Number(name) => Some(name),
+            Self::Time(name) | Self::UndeclaredTime(name) | Self::Flag(name) | Self::Number(name) => Some(name),
             Self::Status(status) => Some(&status.column),
             Self::Delete | Self::Absent => None,
         }
     }
 
-    pub(super) fn status(&self) -> Option<&Status> {
-        if let Self::Status(status) = self { Some(status) } else { None }
+    /// Returns a text that differs whenever the condition for a pending row does, where the column's type does not
+    /// decide that.
+    pub(super) fn fingerprint(&self) -> Option<String> {
+        match self {
+            Self::Status(Status { is_nullable, done, .. }) => {
+                Some(format!("{is_nullable} {}", Vec::from_iter(done.iter().map(Value::to_json)).join(",")))
+            }
+            Self::UndeclaredTime(_) => Some("undeclared time".into()),
+            _ => None,
+        }
     }
 
     /// Returns whether a row is delivered, given the text of its marker, which is not NULL.
@@ -57,7 +61,7 @@ impl DoneMarker {
             _ => done.as_text().as_deref() == Some(text.trim_end_matches(' ')),
         };
         match self {
-            Self::Time(_) => true,
+            Self::Time(_) | Self::UndeclaredTime(_) => true,
             Self::Flag(_) | Self::Number(_) => is_set(text),
             Self::Status(status) => status.done.iter().any(equals),
             Self::Delete | Self::Absent => false,
@@ -65,9 +69,9 @@ impl DoneMarker {
     }
 }
 
-/// The binlog has a boolean as a number.
+/// The binlog has a boolean as a number, and MySQL's `ZEROFILL` pads a 0.
 fn is_set(text: &str) -> bool {
-    !["0", "f", "false"].iter().any(|unset| text.eq_ignore_ascii_case(unset))
+    text.parse() != Ok(0) && !["f", "false"].iter().any(|unset| text.eq_ignore_ascii_case(unset))
 }
 
 /// Fails with the suggested fix if the column cannot serve as the marker.
@@ -78,7 +82,7 @@ pub(super) fn marker(
     is_loosely_typed: bool,
 ) -> Result<DoneMarker, String> {
     let name = column.name.clone();
-    let is_time = is_loosely_typed || matches!(column.kind, Kind::Timestamp | Kind::TimestampTz | Kind::Date);
+    let is_time = matches!(column.kind, Kind::Timestamp | Kind::TimestampTz | Kind::Date);
     let advice = format!(
         "`relay-done` names a boolean, an integer that is 0 in new rows, or a timestamp that is NULL in them; \
          or it gives a status with its values, as in `{name} from new to sent`; or it says `delete`"
@@ -88,6 +92,7 @@ pub(super) fn marker(
         None if column.kind == Kind::Bool || is_loosely_typed && column.kind.is_integer() => DoneMarker::Flag(name),
         None if column.kind.is_integer() => DoneMarker::Number(name),
         None if is_time && column.is_nullable => DoneMarker::Time(name),
+        None if is_loosely_typed && column.is_nullable => DoneMarker::UndeclaredTime(name),
         None => return Err(advice),
     };
     let starts_done = match column.default_sql.as_deref() {

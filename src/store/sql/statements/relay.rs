@@ -25,7 +25,9 @@ fn relay_row<D: Dialect>(PolledTable { table, system_schema, .. }: &PolledTable)
 /// Returns the column that marks a row as delivered, its value for a delivered row, and its value for a pending one.
 pub fn marker<D: Dialect>(done: &DoneMarker) -> Option<[String; 3]> {
     match done {
-        DoneMarker::Time(column) => Some([quote(column), D::NOW.into(), "NULL".into()]),
+        DoneMarker::Time(column) | DoneMarker::UndeclaredTime(column) => {
+            Some([quote(column), D::NOW.into(), "NULL".into()])
+        }
         DoneMarker::Flag(column) => Some([quote(column), D::boolean(true).into(), D::boolean(false).into()]),
         DoneMarker::Number(column) => Some([quote(column), "1".into(), "0".into()]),
         DoneMarker::Status(Status { column, pending, done, .. }) => {
@@ -54,7 +56,7 @@ fn is_unmarked<D: Dialect>(polled: &PolledTable, qualifier: &str) -> Option<Stri
     };
     Some(match &polled.relay.done {
         DoneMarker::Time(_) => format!("{marker} IS NULL"),
-        DoneMarker::Flag(_) => D::is_unset(column?, &marker),
+        DoneMarker::Flag(_) | DoneMarker::UndeclaredTime(_) => D::is_unset(column?, &marker),
         DoneMarker::Number(_) => or_null(format!("{marker} = 0")),
         DoneMarker::Status(Status { done, .. }) => {
             or_null(format!("{marker} NOT IN ({})", join(done.iter().map(status_literal::<D>), ", ")))

@@ -230,8 +230,12 @@ impl<D: Dialect> TableSql<D> {
             let is_bytes = relay.is_payload_untyped && column == relay.payload;
             sql.row_kinds.push(if is_bytes { Kind::Bytes } else { table.columns[column].kind.clone() });
         }
-        if let DoneMarker::Time(column) = &relay.done {
-            sql.dispatched_at = format!("t.{}", quote(column));
+        match &relay.done {
+            DoneMarker::Time(column) => sql.dispatched_at = format!("t.{}", quote(column)),
+            DoneMarker::UndeclaredTime(column) => {
+                sql.dispatched_at = format!("CASE WHEN {} THEN t.{} END", sql.is_done, quote(column));
+            }
+            _ => {}
         }
         if relay.indexes(table).contains(&RelayIndex::Numbered) {
             let hint = relay.existing_index(table, RelayIndex::Numbered).map(|name| D::index_hint_for(Some(&name)));

@@ -30,6 +30,12 @@ fn cases(engine: Engine) -> Vec<Case> {
         Engine::Mysql => cases.extend([
             ("enum('new', 'sent') DEFAULT 'new'", "from new to sent", "'new'", "'sent'"),
             ("bit(1) NOT NULL DEFAULT b'0'", "", "0", "1"),
+            ("int(3) unsigned zerofill DEFAULT 0", "", "0", "1"),
+        ]),
+        Engine::Sqlite => cases.extend([
+            ("text", "", "'pending'", "'2024-01-01'"),
+            ("numeric", "", "0", "'2024-01-01'"),
+            ("", "", "0", "'2024-01-01'"),
         ]),
         _ => {}
     }

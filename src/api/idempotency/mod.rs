@@ -71,6 +71,8 @@ pub struct KeyedCommit<'a, T> {
     part: usize,
     answer: &'a (dyn Fn(&T) -> Answer + Sync),
     is_stored: AtomicBool,
+    /// The insert of the key has met another request's row.
+    is_taken: AtomicBool,
 }
 
 impl<'a> IdempotencyKey<'a> {
@@ -88,18 +90,17 @@ impl<'a> IdempotencyKey<'a> {
 
     /// Returns the answer of the transaction `part`, if that has committed.
     pub async fn stored_answer(&self, context: Context<'_>, part: usize) -> Result<Option<Answer>> {
-        self.find(context, part).await?.map(|row| self.open(&row)).transpose()
+        self.find(context, part, Access::SingleRead).await?.map(|row| self.open(&row)).transpose()
     }
 
-    async fn find(&self, context: Context<'_>, part: usize) -> Result<Option<Row>> {
+    async fn find(&self, context: Context<'_>, part: usize, access: Access) -> Result<Option<Row>> {
         let table = self.store.table;
         let key = [self.primary_key(part)];
         let select = Select::matching(table, Matching::on(&table.key, &key), Filter::EVERYTHING, &[ANSWER, KEYRING]);
         let read = || async {
-            let mut transaction = context.database.begin(Access::SingleRead, context.deadline).await?;
+            let mut transaction = context.database.begin(access, context.deadline).await?;
             let rows = transaction.select(&select).await;
-            transaction.rollback().await;
-            rows
+            transaction.finish(rows).await
         };
         Ok(context.admit(Target::table(&table.name), read).await?.pop().map(|(_, row)| row))
     }
@@ -146,7 +147,7 @@ pub fn committed_but(code: Code, why: &str) -> Error {
 impl<'a, T> KeyedCommit<'a, T> {
     /// `part` is how many transactions of the request have committed before this one.
     pub fn new(key: &'a IdempotencyKey<'a>, part: usize, answer: &'a (dyn Fn(&T) -> Answer + Sync)) -> Self {
-        Self { key, part, answer, is_stored: AtomicBool::new(false) }
+        Self { key, part, answer, is_stored: AtomicBool::new(false), is_taken: AtomicBool::new(false) }
     }
 
     /// Returns whether the last attempt stored an answer. A dry run or a refused undo succeeds without one.
@@ -162,6 +163,7 @@ impl<'a, T> KeyedCommit<'a, T> {
         match transaction.insert(self.key.store.table, &[KEY_HASH, PART, EXPIRES_MS], &[row], &[]).await {
             // The caller sees this only if `recover` then finds no answer.
             Err(error) if error.code == Code::Constraint || error.retry == Retry::WithMoreTime => {
+                self.is_taken.store(error.code == Code::Constraint, Ordering::Relaxed);
                 let message = "another request with this `Idempotency-Key` may be running: send this one again";
                 Err(Error::new(Code::Unavailable, message))
             }
@@ -195,7 +197,9 @@ impl<'a, T> KeyedCommit<'a, T> {
         if error.retry == Retry::WithMemory {
             return Err(error);
         }
-        match self.key.find(context, self.part).await {
+        // On SQLite, the row may be in a shared commit that is not finished yet. Only a write waits for that.
+        let access = if self.is_taken.load(Ordering::Relaxed) { Access::Write } else { Access::SingleRead };
+        match self.key.find(context, self.part, access).await {
             Ok(Some(row)) => self.key.open(&row),
             _ if error.is_in_doubt() => {
                 let message = "the database did not answer the commit, so its outcome is unknown: \

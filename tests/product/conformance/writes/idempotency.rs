@@ -11,6 +11,7 @@ use crate::support::{App, COUNTERS, EMIT_ALL, Engine, Instance, Project, Reply, 
 
 on_every_database!(
     a_repeat_gets_the_first_answer,
+    repeats_at_the_same_moment_all_get_the_first_answer,
     a_stored_answer_is_encrypted_and_can_be_erased,
     a_key_sent_to_three_instances_commits_once_despite_kills,
 );
@@ -125,6 +126,17 @@ async fn a_repeat_gets_the_first_answer(engine: Engine) {
     app.restart().await;
     app.db.await_count(ANSWERS, 7).await;
     assert_eq!(send(&app, "a", "owners(delete: {id: 2})").await.data(), json!({"owners": 1}));
+}
+
+async fn repeats_at_the_same_moment_all_get_the_first_answer(engine: Engine) {
+    let app = Project::new(engine, SCHEMA, EMIT_ALL).await.serve().await;
+    for round in 1..=10 {
+        let key = round.to_string();
+        let replies = join_all((0..12).map(|_| send(&app, &key, "owners(insert: {})"))).await;
+        for reply in replies {
+            assert_eq!(reply.data(), json!({ "owners": round }));
+        }
+    }
 }
 
 async fn a_stored_answer_is_encrypted_and_can_be_erased(engine: Engine) {

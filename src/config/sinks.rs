@@ -164,7 +164,9 @@ fn sink<T>(
 
 fn request_interval(rate: &str) -> Option<Duration> {
     let (count, period) = rate.split_once('/')?;
-    let period = parse_duration(period.trim()).or_else(|| parse_duration(&format!("1{}", period.trim())))?;
+    let period = period.trim();
+    let implied_one = if period.starts_with(|first: char| first.is_ascii_digit()) { "" } else { "1" };
+    let period = parse_duration(&format!("{implied_one}{period}"))?;
     let count = count.trim().parse::<NonZeroU32>().ok()?;
     let micros = period.as_micros().div_ceil(count.get().into());
     (period / count.get() >= SHORTEST_REQUEST_INTERVAL).then(|| Duration::from_micros(micros as u64))
@@ -212,4 +214,11 @@ fn sink_filter(section: &mut Section, format: Format) -> SinkFilter {
         omits_markers: matches!(format, Format::Debezium(_)),
         filter: section.string("filter").and_then(|text| CelFilter::compile(&text, section.problems)).map(Arc::new),
     }
+}
+
+#[test]
+fn a_rate_is_a_count_in_a_period() {
+    let micros = |rate| request_interval(rate).map(|interval| interval.as_micros());
+    assert_eq!(["50/s", " 50 / 1s ", "10/5s"].map(micros), [Some(20_000), Some(20_000), Some(500_000)]);
+    assert_eq!(["0/s", "1/0s", "1/", "50", "100001/s"].map(micros), [None; 5]);
 }

@@ -32,6 +32,11 @@ pub struct SearchResult {
     looked_at: usize,
     /// Where the next step starts in each capture that has more events. `None` after the last step.
     next: Option<Cursors>,
+    /// The newest id of each capture as a first step began. A page sends these back when it repeats that step, which
+    /// then covers the events that have been written since.
+    newest: Cursors,
+    /// There were too many of those for one step.
+    has_gap: bool,
     /// What may be wrong with a search that finds nothing.
     hint: Option<String>,
 }
@@ -76,6 +81,14 @@ pub struct DeadCause {
     blocks_keys: bool,
 }
 
+impl SearchResult {
+    fn ending_at(self, next: Cursors, earlier_newest: &Cursors) -> Self {
+        let is_short =
+            |(name, id): (&String, &i64)| earlier_newest.get(name).is_some_and(|newest| id.saturating_sub(1) > *newest);
+        Self { has_gap: next.iter().any(is_short), next: (!next.is_empty()).then_some(next), ..self }
+    }
+}
+
 /// A page asks for the events that it shows by their rows, to keep them up to date.
 fn max_results(selector: &Selector) -> usize {
     selector.rows.as_ref().map_or(MAX_RESULTS, |rows| rows.len().clamp(MAX_RESULTS, PAGE.events))
@@ -96,45 +109,51 @@ impl Operator<'_> {
     }
 
     /// Takes one step in each capture that `before` names, or the first step in all of them.
-    pub async fn browse(&self, selector: &Selector, before: Option<&Cursors>) -> Result<SearchResult> {
+    pub async fn browse(
+        &self,
+        selector: &Selector,
+        before: Option<&Cursors>,
+        newest: &Cursors,
+    ) -> Result<SearchResult> {
         let mut result = SearchResult { hint: self.unknown_table(selector), ..SearchResult::default() };
         let mut lists = Vec::new();
         let mut next = Cursors::new();
         for admin in self.admins_for(selector)?.into_iter().filter(|admin| admin.may_have(selector)) {
             let Some(start) = admin.start(before) else { continue };
             let mut search = admin.search(selector, start);
-            let (events, rest) = search.step(before.is_none()).await?;
+            let (events, rest) = search.step(before, newest, &mut result).await?;
             next.extend(rest.map(|id| (admin.capture.name.clone(), id)));
             lists.push(search.render(&events, &Events::new(), false));
-            result.looked_at += search.scanned;
         }
         result.events = newest_first(lists, |entry| &entry.view).collect();
         // The next step finds again what does not fit.
         for entry in result.events.drain(max_results(selector).min(result.events.len())..).rev() {
             next.insert(entry.capture, entry.row.saturating_add(1));
         }
-        Ok(SearchResult { next: (!next.is_empty()).then_some(next), ..result })
+        Ok(result.ending_at(next, newest))
     }
 
     /// Like `browse` for one table and key, but also returns the key's first parked events, however old they are.
-    pub async fn timeline(&self, selector: &Selector, before: Option<&Cursors>) -> Result<SearchResult> {
+    pub async fn timeline(
+        &self,
+        selector: &Selector,
+        before: Option<&Cursors>,
+        newest: &Cursors,
+    ) -> Result<SearchResult> {
         let (Some(table), Some(key)) = (&selector.table, &selector.key) else {
             return Err(Error::bad_input("a timeline needs a table and a key"));
         };
         let admin = self.admin_for(selector)?;
         let start = admin.start(before).unwrap_or(IdCursor::Below(i64::MIN));
         let mut search = Search { trims_key: false, ..admin.search(selector, start) };
-        let (mut events, next) = search.step(before.is_none()).await?;
+        let mut result = SearchResult { hint: self.unknown_table(selector), ..SearchResult::default() };
+        let (mut events, next) = search.step(before, newest, &mut result).await?;
         let model = &self.sources.settings.model;
         let from_outbox = model.find_table(table).filter(|it| it.logged().is_none() && it.relay.is_none());
         let name = from_outbox.map_or_else(|| aggregate(model, table), |it| it.hash_name().to_owned());
         events.extend(admin.parked_events(OrderKey::new(&name, Some(key)), MAX_RESULTS).await?);
-        Ok(SearchResult {
-            events: search.render(&events, &events, false),
-            looked_at: search.scanned,
-            next: next.map(|id| Cursors::from([(admin.capture.name.clone(), id)])),
-            hint: self.unknown_table(selector),
-        })
+        result.events = search.render(&events, &events, false);
+        Ok(result.ending_at(Cursors::from_iter(next.map(|id| (admin.capture.name.clone(), id))), newest))
     }
 
     /// Returns the single event that the selector names, with its payload.
@@ -229,8 +248,27 @@ impl TableAdmin<'_> {
 }
 
 impl Search<'_> {
-    /// Returns the next matching events, and the id to continue from unless the search is finished.
-    async fn step(&mut self, is_first: bool) -> Result<(Events, Option<i64>)> {
+    /// Returns the next matching events, and the id to continue from unless the search is finished. Notes in `result`
+    /// which events it has covered.
+    async fn step(
+        &mut self,
+        before: Option<&Cursors>,
+        earlier_newest: &Cursors,
+        result: &mut SearchResult,
+    ) -> Result<(Events, Option<i64>)> {
+        let capture = self.admin.capture;
+        let mut floor = i64::MIN;
+        if before.is_none() {
+            floor = earlier_newest.get(&capture.name).copied().unwrap_or(i64::MAX);
+            result.newest.insert(capture.name.clone(), capture.stores.admin.newest_id().await?);
+        }
+        let found = self.scan(floor).await?;
+        result.looked_at += self.scanned;
+        Ok(found)
+    }
+
+    /// Scans `FIRST_SCAN_LIMIT` events, and then up to `SCAN_LIMIT` while their ids are above `floor`.
+    async fn scan(&mut self, floor: i64) -> Result<(Events, Option<i64>)> {
         let Selector { state, key, txid, .. } = self.selector;
         let max_results = max_results(self.selector);
         if self.among.is_none() && self.selection.ids.is_none() {
@@ -240,7 +278,7 @@ impl Search<'_> {
         self.limit.events =
             if state.is_none() && key.is_none() && txid.is_none() { max_results + 1 } else { PAGE.events };
         let mut events = Events::new();
-        while self.scanned < if is_first { FIRST_SCAN_LIMIT } else { SCAN_LIMIT } {
+        while self.scanned < if self.walk.position() > floor { SCAN_LIMIT } else { FIRST_SCAN_LIMIT } {
             let Some(page) = self.next_page().await? else { return Ok((events, None)) };
             for (event, progress) in page {
                 if events.len() == max_results {

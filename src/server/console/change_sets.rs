@@ -53,8 +53,9 @@ pub fn choices(call: &Call) -> Option<serde_json::Value> {
     let model = call.context.model;
     let tables =
         model.tables.iter().filter(|it| it.undo_rule().is_some() && !it.is_hidden && call.context.may_read(it).is_ok());
-    let has_sets = model.change_sets.is_some() || call.deployment.undo.log.is_some();
-    has_sets.then(|| json!({ "tables": Vec::from_iter(tables.map(|table| &table.aggregate)) }))
+    let has_log = call.deployment.undo.log.is_some();
+    let has_sets = has_log || model.change_sets.is_some();
+    has_sets.then(|| json!({ "tables": Vec::from_iter(tables.map(|table| &table.aggregate)), "has_log": has_log }))
 }
 
 pub async fn answer(call: &Call<'_>, verb: &str) -> Result<String> {
@@ -90,6 +91,7 @@ pub async fn answer(call: &Call<'_>, verb: &str) -> Result<String> {
     let id_list = Vec::from_iter(ids.iter().map(i64::to_string)).join(", ");
     let limit = limit.unwrap_or(usize::MAX).min(call.context.limits.page_rows).max(1);
     let request = match verb {
+        "approve" if dry_run => return Err(Error::bad_input("an approval has no dry run")),
         "list" => Request::Browse { selector, before, limit },
         "queue" => Request::ReviewQueue(QueuePage { page: Page { limit, offset: 0 }, after, is_decidable: decidable }),
         "show" => Request::Show { id: parse_id(id)?, detail: Detail::Conflicts, max_deltas: Some(SHOWN_DELTAS) },
@@ -100,7 +102,7 @@ pub async fn answer(call: &Call<'_>, verb: &str) -> Result<String> {
     };
     let caller = access::with_implied_role(call.deployment, call.context.caller);
     let answer = request.run_within(Context { caller: &caller, ..call.context }, call.memory).await?;
-    if request.writes() && (!dry_run || verb == "approve") {
+    if request.writes() && !dry_run {
         call.record_action(format_args!("change set {id_list}"));
     }
     Ok(answer.to_string())

@@ -19,6 +19,8 @@ struct Input {
     rows: Option<Vec<i64>>,
     seen: Option<Seen>,
     before: Option<Cursors>,
+    #[serde(default)]
+    newest: Cursors,
     sink: Option<String>,
     error: Option<String>,
     state: Option<DeliveryStatus>,
@@ -37,7 +39,8 @@ fn parse_time(text: Option<String>) -> Result<Option<Timestamp>> {
 
 pub async fn answer(call: &Call<'_>, verb: &str) -> Result<String> {
     access::check_operator(call.deployment, call.context.caller)?;
-    let Input { capture, id, rows, seen, before, sink, error, state, table, key, since, until, txid } = call.input()?;
+    let Input { capture, id, rows, seen, before, newest, sink, error, state, table, key, since, until, txid } =
+        call.input()?;
     let ids = Vec::from_iter(id);
     let since = parse_time(since)?;
     let until = parse_time(until)?;
@@ -62,20 +65,26 @@ pub async fn answer(call: &Call<'_>, verb: &str) -> Result<String> {
     match verb {
         "replay" | "discard" => replay_or_discard(call, verb, &selector).await,
         "pause" | "resume" | "retry" => control(call, verb, &selector).await,
-        _ => timeout_at(deadline.at, query(call, verb, &selector, before.as_ref()))
+        _ => timeout_at(deadline.at, query(call, verb, &selector, before.as_ref(), &newest))
             .await
             .map_err(|_| deadline.timeout_error())?,
     }
 }
 
-async fn query(call: &Call<'_>, verb: &str, selector: &Selector, before: Option<&Cursors>) -> Result<String> {
+async fn query(
+    call: &Call<'_>,
+    verb: &str,
+    selector: &Selector,
+    before: Option<&Cursors>,
+    newest: &Cursors,
+) -> Result<String> {
     if verb == "overview" {
         return reply(Overview::gather(&call.deployment.sources, call.context, &call.running.metrics).await?);
     }
     let operator = Operator::as_viewer(&call.deployment.sources, Some(call.context)).await?;
     match verb {
-        "events" => reply(operator.browse(selector, before).await?),
-        "timeline" => reply(operator.timeline(selector, before).await?),
+        "events" => reply(operator.browse(selector, before, newest).await?),
+        "timeline" => reply(operator.timeline(selector, before, newest).await?),
         "event" => reply(operator.event(selector).await?),
         "causes" => reply(operator.dead_causes().await?),
         _ => Err(call.unknown()),

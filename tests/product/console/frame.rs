@@ -3,8 +3,8 @@
 use serde_json::json;
 
 use super::{operator, project, signed_in, visit, write};
-use crate::support::App;
 use crate::support::Engine::Sqlite;
+use crate::support::{App, eventually};
 
 #[tokio::test]
 async fn a_page_notices_a_frozen_server_and_an_expired_token_and_signing_out_clears_it() {
@@ -16,6 +16,14 @@ async fn a_page_notices_a_frozen_server_and_an_expired_token_and_signing_out_cle
     app.process.signal("CONT");
     assert!(!shown.contains("All is well"), "{shown}");
     browser.await_text(&["All is well", "Live"]).await;
+
+    // Only this page's own call fails, while the server answers the others.
+    visit(&browser, &app, "dead", &["No dead letters"]).await;
+    app.db.run("ALTER TABLE __afterword_deliveries RENAME TO hidden").await;
+    browser.await_text(&["This page may be out of date"]).await;
+    app.db.run("ALTER TABLE hidden RENAME TO __afterword_deliveries").await;
+    let is_current = async || browser.evaluate("document.querySelector('.banner').innerText").await == "";
+    eventually("the page to be current", async || is_current().await.then_some(())).await;
 
     write(&app, "acme", "prices_batch(actions: [{insert: {cents: 1}}, {insert: {cents: 1}}])").await;
     app.db.run("UPDATE prices SET cents = 2 WHERE id = 1").await;

@@ -208,6 +208,15 @@ async fn the_pages_follow_delivery_and_an_operator_pauses_resumes_and_retries() 
     app.receiver.refuse(503, |_| true);
     add_note(&app, "acme", "b").await;
     visit(&browser, &app, "events?key=b%20", &["Retrying"]).await;
+    // Between two of the page's polls, more events follow this one than a search's first step covers.
+    app.db
+        .run(
+            r#"WITH RECURSIVE n(i) AS (SELECT 0 UNION ALL SELECT i + 1 FROM n WHERE i < 1500)
+            INSERT INTO __outbox (aggregate, op, payload, dispatched_at)
+            SELECT 'main.notes', 'delete', iif(i = 0, '{"id": "b"}', '{"id": "c"}'), CURRENT_TIMESTAMP FROM n"#,
+        )
+        .await;
+    browser.await_text(&["delete", "Retrying"]).await;
     app.receiver.accept_all();
     browser.press("Overview").await;
     for _button_and_dialog in 0..2 {

@@ -216,6 +216,7 @@ async fn the_calls_take_an_issuers_tokens() {
     }
     assert_eq!(pluck(&call(&rita, "queue", json!({"decidable": true})).await.ok_json(), "id"), json!(["1", "2", "3"]));
     assert_eq!(call(&ann, "approve", json!({"id": "1"})).await.status, 403);
+    assert_eq!(call(&rita, "approve", json!({"id": "1", "dry_run": true})).await.status, 400);
     for (token, verb, id, user) in
         [(&rita, "approve", "1", "rita"), (&rita, "reject", "2", "rita"), (&ann, "undo", "3", "ann")]
     {

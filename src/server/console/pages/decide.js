@@ -97,6 +97,14 @@ async function approve(chosen, visit) {
   return withProgress("Approving", sets, approveOne);
 }
 
+/** @param {boolean} hasRefusal @param {boolean} needsForce @param {Undone} dryRun */
+function rejectionEffect(hasRefusal, needsForce, { conflictRows }) {
+  if (hasRefusal) return "The held events are never sent, but a set that cannot be undone stays in the tables.";
+  if (conflictRows === 0) return "The rows go back to how they were, and the held events are never sent.";
+  const rest = needsForce ? "" : " The others stay in the queue, unless you tick the box.";
+  return `The rows that do not conflict go back, and their held events are never sent.${rest}`;
+}
+
 /**
  * Shows a dry run, asks for confirmation, and rejects the sets as one.
  * @param {Summary[]} sets @param {Visit} visit @returns {Promise<Result[]>}
@@ -111,7 +119,7 @@ async function reject(sets, visit) {
   const needsForce = hasRefusal || dryRun.refused;
   const force = h("input", { type: "checkbox" });
   const option = !needsForce && dryRun.conflictRows > 0 && h("label", { class: "check" }, force, forcing);
-  const effect = h("p", {}, "The rows go back to how they were, and the held events are never sent.");
+  const effect = h("p", {}, rejectionEffect(hasRefusal, needsForce, dryRun));
   const details = [setList(sets), effect, ...sets.map(refusalNotice), preview(dryRun), field, option];
   const [question, consent] = [`Reject ${setsName(sets)}?`, needsForce ? forcing : undefined];
   if (!(await confirm({ question, details, verb: "Reject", isDangerous: true, consent }))) return [];

@@ -12,7 +12,8 @@
  *   tenant: ?string, created_at: ?string, dispatched_at: ?string, change_set: ?Exact, compensates: ?string,
  *   state: string, sinks: Delivery[], hindrances: Record<string, BlockedReason>, replayable_at: string[],
  *   discardable_at: string[], payload?: unknown }} Entry
- * @typedef {{ events: Entry[], looked_at: number, next: ?Record<string, Exact>, hint: ?string }} Found
+ * @typedef {{ events: Entry[], looked_at: number, next: ?Record<string, Exact>, newest: Record<string, Exact>,
+ *   has_gap: boolean, hint: ?string }} Found
  */
 
 /** @type {Record<string, [string, Tone]>} */

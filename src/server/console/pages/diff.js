@@ -111,6 +111,7 @@ export function diffs(set, first) {
   const showMore = button("Show more", () => show(PAGE));
   const footer = h("div", { class: "bar footer" }, left, showMore);
   show(leading < all ? Math.max(first, Math.min(leading, MAX_LEADING)) : first);
-  const nothing = deltas.length === 0 && h("p", { class: "delta muted" }, "It has no row that you may see.");
+  const why = set.refusal ? "The log does not list its rows." : "It has no row that you may see.";
+  const nothing = deltas.length === 0 && h("p", { class: "delta muted" }, why);
   return h("div", {}, nothing, list, footer);
 }

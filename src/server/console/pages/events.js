@@ -24,16 +24,11 @@ export function keyLink({ capture, table, key }) {
 /** @param {Visit} visit */
 function filters({ session, query }) {
   const { captures = [], sinks = [], tables = [] } = session.delivery ?? {};
-  const { field, choice } = controls(query);
+  const { field, tableField, choice } = controls(query);
   const sinkNames = [...new Set([...sinks, query.sink].filter(Boolean))];
   return filterForm("events", query, [
     captures.length > 1 && choice("Capture", "capture", [["", "Any"], ...captures.map((it) => [it, captureName(it)])]),
-    field("Table", "table", { list: "tables" }),
-    h(
-      "datalist",
-      { id: "tables" },
-      tables.map((value) => h("option", { value })),
-    ),
+    tableField(tables),
     field("Key", "key"),
     field("Event id", "id"),
     choice("Sink", "sink", [["", "Any"], ...sinkNames.map((it) => [it, it])]),

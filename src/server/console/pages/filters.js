@@ -10,6 +10,19 @@ export function controls(query) {
     /** @param {string} label @param {string} name @param {Record<string, string>} [more] */
     field: (label, name, more) =>
       h("label", {}, label, h("input", { name, value: query[name] ?? "", autocomplete: "off", ...more })),
+    /** @param {string[]} names The tables to suggest. */
+    tableField: (names) =>
+      h(
+        "label",
+        {},
+        "Table",
+        h("input", { name: "table", value: query.table ?? "", autocomplete: "off", list: "tables" }),
+        h(
+          "datalist",
+          { id: "tables" },
+          names.map((value) => h("option", { value })),
+        ),
+      ),
     /** @param {string} label @param {string} name @param {string[][]} choices Each is a value and its label. */
     choice: (label, name, choices) => {
       const options = choices.map(([value, text]) => h("option", { value, selected: value === query[name] }, text));

@@ -6,7 +6,7 @@ import { address, button, empty, h, keepTimesCounting, link, notice, prose } fro
 import { event, timeline } from "./event.js";
 import { events } from "./events.js";
 import { overview } from "./overview.js";
-import { watchServer } from "./poll.js";
+import { watchSession, watchStaleness } from "./poll.js";
 import { review } from "./review.js";
 import { account, signInForm, takeTokenFromAddress } from "./session.js";
 import { changeSet } from "./set.js";
@@ -41,14 +41,14 @@ function frame(session, open) {
   document.title = [open?.title, "Afterword"].filter(Boolean).join(" · ");
 }
 
-/** @param {unknown} error `null` if the server answers. */
-function reportSilence(error) {
+/** @param {unknown} error */
+function showStaleness(error) {
   banner.replaceChildren(...(error ? [notice("bad", `${sentence(error)} This page may be out of date.`)] : []));
 }
 
 /** @param {string} path @param {Omit<Visit, "session">} visit @returns {Promise<Child[]>} */
 async function page(path, visit) {
-  const session = await watchServer(visit.signal, reportSilence);
+  const session = await watchSession(visit.signal);
   const name = path || (session.delivery ? "overview" : "review");
   const section = SECTIONS.find((it) => Object.hasOwn(it.pages, name));
   frame(session, section);
@@ -123,5 +123,6 @@ addEventListener("hashchange", async () => {
   scrollTo(0, scrolled.get(entry) ?? 0);
 });
 token.whenRefused(showSignIn);
+watchStaleness(showStaleness);
 keepTimesCounting();
 show();

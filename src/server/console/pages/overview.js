@@ -3,9 +3,9 @@
 import { act, confirm, perform } from "./actions.js";
 import { call } from "./api.js";
 import { captureName } from "./delivery.js";
-import { badge, button, code, empty, facts, h, heading, link, muted, notice, prose, svg, table } from "./dom.js";
-import { patch, poll } from "./poll.js";
-import { bytes, count, duration, sentence } from "./words.js";
+import { badge, button, code, empty, facts, h, heading, link, notice, prose, svg, table } from "./dom.js";
+import { patch, poll, watchStaleness } from "./poll.js";
+import { bytes, count, duration } from "./words.js";
 
 /**
  * @import { Visit } from "./api.js"
@@ -211,18 +211,15 @@ function sections({ findings, captures, sinks, held, awaiting_review, instances,
 /** @param {Visit} visit */
 export async function overview(visit) {
   const { session, signal } = visit;
-  const [live, content] = [h("span"), h("div", {}, h("div"))];
+  const [live, content] = [h("span", {}, badge(["Live", "good"])), h("div", {}, h("div"))];
+  watchStaleness((error) => {
+    content.classList.toggle("stale", !!error);
+    live.replaceChildren(badge(error ? ["Out of date", "bad"] : ["Live", "good"]));
+  }, signal);
   await poll({
     signal,
     load: () => call("delivery.overview", {}, signal),
-    show: (answer) => {
-      patch(content.childNodes[0], h("div", { class: "stack wide" }, sections(answer, visit)));
-      live.replaceChildren(badge(["Live", "good"]));
-    },
-    showStale: (error) => {
-      for (const verdict of content.querySelectorAll(".notice.good, .badge.good")) verdict.remove();
-      live.replaceChildren(badge(["Out of date", "bad"]), " ", muted(sentence(error)));
-    },
+    show: (answer) => patch(content.childNodes[0], h("div", { class: "stack wide" }, sections(answer, visit))),
   });
   const lead = session.tenant ? `Where delivery stands for ${session.tenant}.` : "Where delivery stands.";
   return [heading("Overview", lead, live), content];

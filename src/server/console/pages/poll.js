@@ -4,13 +4,14 @@ import { loadSession, noAnswer } from "./api.js";
 
 const PAUSE_MILLIS = 2000;
 const MAX_PAUSE_MILLIS = 60_000;
-/** The pause is this many times as long as the last answer took, which bounds the load of an expensive call. */
+/** The pause is this many times as long as an answer takes, which bounds the load of an expensive call. */
 const PAUSE_FACTOR = 10;
-/** An answer is overdue once it has taken this much longer than the last one. */
+/** An answer is overdue once it has taken this much longer than the earlier ones. */
 const OVERDUE_MILLIS = 4000;
 
-/** The `showStale` of each running poll. @type {Set<(error: unknown) => void>} */
-const polls = new Set();
+/** The error of each running poll whose last load has failed or is overdue. @type {Map<object, unknown>} */
+const failures = new Map();
+const staleness = new EventTarget();
 
 /** Resolves after the time, or as soon as the tab is shown. @param {number} millis @returns {Promise<void>} */
 export function pause(millis) {
@@ -26,73 +27,64 @@ export function pause(millis) {
 }
 
 /**
- * Loads and shows an answer, and then repeats that in the background while the tab is visible. Rejects only if the
- * first load fails.
+ * Tells the listener why the page may be out of date, whenever that changes: a load has failed, or is overdue.
+ * @param {(error: unknown) => void} listener Gets `undefined` once every poll is answered again.
+ * @param {AbortSignal} [signal]
+ */
+export function watchStaleness(listener, signal) {
+  staleness.addEventListener("change", () => listener(failures.values().next().value), { signal });
+}
+
+/**
+ * Loads and shows an answer, and then repeats that in the background while the tab is visible. Resolves to the first
+ * answer, and rejects only if the first load fails.
  * @template T
  * @param {object} options
  * @param {AbortSignal} options.signal Ends the polling.
  * @param {() => Promise<T>} options.load
- * @param {(answer: T) => void} options.show Gets the first answer, each that differs, and the first after `showStale`.
- * @param {(error: unknown) => void} [options.showStale] What is shown may no longer be true: a load has failed or is
- *   overdue, or the server has stopped answering.
+ * @param {(answer: T) => void} [options.show] Gets the first answer, and each that differs from the one before.
  * @param {number} [options.maxPause]
  */
-export async function poll({ signal, load, show, showStale, maxPause = MAX_PAUSE_MILLIS }) {
-  /** The answer that is shown, as JSON, unless it is stale. @type {?string} */
-  let shown = null;
-  let took = 0;
+export async function poll({ signal, load, show, maxPause = MAX_PAUSE_MILLIS }) {
+  let shownJson = "";
+  /** How long the last two answers took. The shorter counts, so that one slow answer does not delay the next. */
+  let took = [0, 0];
   const update = async () => {
     const started = performance.now();
     const answer = await load();
     signal.throwIfAborted();
-    took = performance.now() - started;
+    took = [took[1], performance.now() - started];
     const json = JSON.stringify(answer);
-    if (json !== shown) show(answer);
-    shown = json;
+    if (json !== shownJson) show?.(answer);
+    shownJson = json;
+    return answer;
   };
-  const markStale = (/** @type {unknown} */ error) => {
-    shown = null;
-    if (!signal.aborted) showStale?.(error);
+  const setFailure = (/** @type {unknown} */ error) => {
+    if (error && !signal.aborted) failures.set(update, error);
+    else if (!failures.delete(update)) return;
+    staleness.dispatchEvent(new Event("change"));
   };
   const repeat = async () => {
-    polls.add(markStale);
     for (;;) {
-      await pause(Math.min(Math.max(PAUSE_MILLIS, took * PAUSE_FACTOR), maxPause));
-      if (signal.aborted) break;
+      await pause(Math.min(Math.max(PAUSE_MILLIS, Math.min(...took) * PAUSE_FACTOR), maxPause));
+      if (signal.aborted) return;
       if (document.hidden) continue;
-      const overdue = setTimeout(() => markStale(noAnswer()), Math.min(took, maxPause) + OVERDUE_MILLIS);
-      await update().catch(markStale);
+      const overdue = setTimeout(() => setFailure(noAnswer()), Math.min(...took, maxPause) + OVERDUE_MILLIS);
+      await update().then(() => setFailure(null), setFailure);
       clearTimeout(overdue);
     }
-    polls.delete(markStale);
   };
-  await update();
+  const first = await update();
+  signal.addEventListener("abort", () => setFailure(null));
   repeat();
+  return first;
 }
 
 /**
  * Polls the session, so that every page learns within seconds of a silent server or an expired token.
  * @param {AbortSignal} signal
- * @param {(error: unknown) => void} report Gets the reason for the silence, or `null` when the server answers.
  */
-export async function watchServer(signal, report) {
-  /** @type {unknown} */
-  let reported = null;
-  const showStale = (/** @type {unknown} */ error) => {
-    // This poll is among `polls`, and gets the error back.
-    if (error === reported) return;
-    report((reported = error));
-    for (const markStale of polls) markStale(error);
-  };
-  /** @type {import("./api.js").Session[]} */
-  const latest = [];
-  const show = (/** @type {import("./api.js").Session} */ session) => {
-    latest[0] = session;
-    report(null);
-  };
-  await poll({ signal, load: () => loadSession(signal), show, showStale, maxPause: PAUSE_MILLIS });
-  return latest[0];
-}
+export const watchSession = (signal) => poll({ signal, load: () => loadSession(signal), maxPause: PAUSE_MILLIS });
 
 /**
  * Makes `old` look like `fresh`, and replaces only the nodes that differ, which keeps the focus and selected text. A

@@ -5,7 +5,10 @@ import { button, h } from "./dom.js";
 import { poll } from "./poll.js";
 import { count, plain, sentence } from "./words.js";
 
-/** @import { Entry, Found } from "./delivery.js" */
+/**
+ * @import { Entry, Found } from "./delivery.js"
+ * @typedef {{ first: Found, restarts: boolean, asked: string[], fresh: Entry[] }} Reloaded
+ */
 
 /** A search with fewer than `MIN_RESULTS` matches continues automatically until it has scanned this many events. */
 const MAX_SCAN = 1_000_000;
@@ -23,6 +26,8 @@ export class Search {
   next = null;
   /** @type {Found["hint"]} */
   hint = null;
+  /** @type {Found["newest"]} */
+  #newest = {};
   #scanned = 0;
   #steps = 0;
   #status = h("span", { class: "muted", role: "status" });
@@ -43,40 +48,42 @@ export class Search {
 
   /** Resolves once the first step is shown. @param {{ follows?: boolean, maxScan?: number }} [options] */
   async start({ follows = true, maxScan = MAX_SCAN } = {}) {
-    if (follows) await poll({ signal: this.signal, load: () => this.#reload(), show: (it) => this.#update(it) });
-    else this.#update(await this.#reload());
-    this.#more.ariaBusy = "true";
-    this.#scan(this.#events.size, maxScan)
-      .catch((error) => (this.#status.textContent = sentence(error)))
-      .finally(() => (this.#more.ariaBusy = null));
+    const show = (/** @type {Reloaded} */ reloaded) => {
+      this.#update(reloaded);
+      if (!reloaded.restarts || this.#more.ariaBusy) return;
+      this.#more.ariaBusy = "true";
+      this.#scan(this.#events.size, maxScan)
+        .catch((error) => (this.#status.textContent = sentence(error)))
+        .finally(() => (this.#more.ariaBusy = null));
+    };
+    if (follows) await poll({ signal: this.signal, load: () => this.#reload(), show });
+    else show(await this.#reload());
   }
 
-  /** Repeats the first step, and asks for the older events that are shown. */
+  /** Repeats the first step, and asks for the older events that are shown. @returns {Promise<Reloaded>} */
   async #reload() {
-    const first = await this.ask();
+    const first = await this.ask({ newest: this.#newest });
+    // A full list of one step stays that long, as new events push old ones out.
+    const restarts = this.#steps === 0 || first.has_gap || (this.#steps === 1 && first.events.length >= STEP_RESULTS);
     const repeated = new Set(first.events.map(identity));
-    const older = this.#steps > 1 ? [...this.#events.values()].filter((it) => !repeated.has(identity(it))) : [];
+    const older = restarts ? [] : [...this.#events.values()].filter((it) => !repeated.has(identity(it)));
     const fresh = [];
     for (const capture of new Set(older.map((it) => it.capture))) {
       const rows = older.filter((it) => it.capture === capture).map((it) => it.row);
       while (rows.length > 0) fresh.push(...(await this.ask({ capture, rows: rows.splice(0, MAX_ROWS) })).events);
     }
-    return { first, asked: older.map(identity), fresh };
+    return { first, restarts, asked: older.map(identity), fresh };
   }
 
-  /** @param {{ first: Found, asked: string[], fresh: Entry[] }} reloaded */
-  #update({ first, asked, fresh }) {
-    const newest = first.events.slice(0, STEP_RESULTS);
-    const hasGap = newest.length === STEP_RESULTS && !newest.some((it) => this.#events.has(identity(it)));
-    if (this.#steps <= 1 || hasGap) {
-      this.#events.clear();
-      [this.next, this.#scanned, this.#steps] = [first.next, first.looked_at, 1];
-    }
+  /** @param {Reloaded} reloaded */
+  #update({ first, restarts, asked, fresh }) {
+    if (restarts) this.#events.clear();
+    if (restarts || first.next === null) [this.next, this.#scanned, this.#steps] = [first.next, first.looked_at, 1];
     const current = new Map([...fresh, ...first.events].map((it) => [identity(it), it]));
     const gone = new Set(asked.filter((it) => !current.has(it)));
     const all = [...first.events, ...this.#events.values()].filter((it) => !gone.has(identity(it)));
     this.#events = new Map(all.map((it) => [identity(it), current.get(identity(it)) ?? it]));
-    this.hint = first.hint;
+    [this.#newest, this.hint] = [first.newest, first.hint];
     this.#render();
   }
 

@@ -7,7 +7,7 @@ import { count } from "./words.js";
 /**
  * @import { Visit } from "./api.js"
  * @import { Tone } from "./words.js"
- * @typedef {{ tables: string[] }} Choices
+ * @typedef {{ tables: string[], has_log: boolean }} Choices
  * @typedef {Record<string, unknown>} Row
  * @typedef {{ decision: string, by: ?string, at: ?string, reason: ?string, partial: boolean }} Decision
  * @typedef {{ table: string, key: Row, message: string, columns: string[], current: ?Row,

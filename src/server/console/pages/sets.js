@@ -20,20 +20,15 @@ const MAX_DELAY_MILLIS = 2 ** 31 - 1;
 
 /** @param {Visit} visit */
 function filters({ session, query }) {
-  const { field, choice } = controls(query);
+  const { field, tableField, choice } = controls(query);
   return filterForm("sets", query, [
     h("input", { type: "hidden", name: "state", value: query.state ?? "" }),
-    field("Table", "table", { list: "tables" }),
-    h(
-      "datalist",
-      { id: "tables" },
-      session.sets?.tables.map((value) => h("option", { value })),
-    ),
+    tableField(session.sets?.tables ?? []),
     field("Key", "key"),
     choice("Operation", "op", [["", "Any"], ...["insert", "update", "delete"].map((op) => [op, op])]),
     field("By", "actor"),
     field("Rows, at least", "min_rows", { type: "number", min: "1" }),
-    field("Transaction", "txid"),
+    session.sets?.has_log && field("Transaction", "txid"),
     field("From", "since", { type: "datetime-local" }),
     field("Until", "until", { type: "datetime-local" }),
   ]);
@@ -69,7 +64,7 @@ async function results(visit) {
   const selector = { ...withUtcTimes(query), min_rows: query.min_rows ? Number(query.min_rows) : undefined };
   const limit = Math.min(PAGE, session.page_rows);
   const selection = undoSelection(visit);
-  const list = table(["", "What", "Set", "By", "Made", "Window closes", "State"]);
+  const list = table(["", "What", "Set", "By", "Made", "Undo window closes", "State"]);
   const [status, paging] = [h("span", { class: "muted", role: "status" }), h("div", { class: "actions" })];
   const footer = h("div", { class: "bar footer" }, status, paging);
   const content = h("div", {}, h("div", { class: "card sets" }, selection.bar, list.element, footer));

@@ -14,6 +14,7 @@ use crate::store::{AdminAction, AdminRequest, DeliveryStatus, EventProgress, IdC
 /// Why an action does not apply to an event at a sink. An event is counted under the first of its reasons.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum SkipReason {
+    Erased,
     Superseded,
     Unsubscribed,
     Held,
@@ -30,6 +31,7 @@ impl SkipReason {
             Self::Superseded => {
                 "superseded by later events and left dead: discard them, or send them with --superseded"
             }
+            Self::Erased => "erased",
             Self::Unsubscribed => "outside the sink's subscription",
             Self::Held => "held by a change set",
             Self::TakenBack => "suppressed or compensated by an undo",
@@ -83,20 +85,8 @@ impl Operator<'_> {
                 admin.targets(AdminAction::DiscardPending, &admin.search(selector, IdCursor::Above(i64::MIN)))?;
             sinks.extend(targets.into_iter().map(|sink| (admin, sink)));
         }
-        let by = &format!("{user}, to discard events");
-        let running = || sinks.iter().filter(|(_, sink)| sink.pause.is_none());
-        let discard = async {
-            for (admin, sink) in running() {
-                admin.capture.stores.controls.pause(sink.id, by).await?;
-            }
-            self.await_stop(&sinks).await?;
-            self.apply(AdminAction::DiscardPending, selector, user).await
-        };
-        let counts = discard.await;
-        for (admin, sink) in &sinks {
-            admin.capture.stores.controls.resume(sink.id, Some(by)).await?;
-        }
-        counts
+        let discard = self.apply(AdminAction::DiscardPending, selector, user);
+        self.while_paused(&sinks, user, discard).await
     }
 
     async fn apply(&self, action: AdminAction, selector: &Selector, user: &str) -> Result<Counts> {
@@ -275,6 +265,9 @@ impl TableAdmin<'_> {
 
 /// Returns why the event's state at the sink rules the action out, if it does.
 fn skip_reason(action: AdminAction, event: &Event, progress: &EventProgress, sink: i64) -> Option<SkipReason> {
+    if event.lacks_erased_values() && !action.is_discard() {
+        return Some(SkipReason::Erased);
+    }
     let is_marker = matches!(event.op, EventOp::ResyncBegin | EventOp::ResyncEnd) && event.is_barrier();
     if action.applies(progress, sink) {
         let is_dead = progress.status(sink) == DeliveryStatus::Dead;

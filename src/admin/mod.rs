@@ -1,9 +1,10 @@
-//! Inspects and repairs delivery for the CLI, the console and the metrics: status, search, pauses, replay and
-//! discard.
+//! Inspects and repairs delivery for the CLI, the console and the metrics: status, search, pauses, replay,
+//! discard and erasure.
 
 mod actions;
 mod browse;
 mod divergence;
+mod erasure;
 mod events;
 mod health;
 mod metrics;
@@ -26,6 +27,7 @@ use crate::store::{Pause, RegisteredSink, SinkScope};
 
 pub use actions::Counts;
 pub use browse::Cursors;
+pub use erasure::{Eraser, ErasureRecords, ErasureReport, ErasureRequest};
 pub use health::{Finding, Health};
 pub use metrics::register_status;
 pub use overview::Overview;

@@ -15,6 +15,10 @@ const STOP_GRACE: Duration = Duration::from_secs(10);
 /// A sink as one capture knows it.
 pub(super) type CaptureSink<'a> = (&'a TableAdmin<'a>, &'a KnownSink);
 
+fn pauser_for_discard(user: &str) -> String {
+    format!("{user}, to discard events")
+}
+
 impl Operator<'_> {
     /// Returns the sink in each capture in which it passes the test. Fails if there is none.
     fn find_sink(&self, name: &str, test: fn(&KnownSink) -> bool) -> Result<Vec<CaptureSink<'_>>> {
@@ -56,7 +60,40 @@ impl Operator<'_> {
         self.await_stop(&sinks).await
     }
 
-    pub(super) async fn await_stop(&self, sinks: &[CaptureSink<'_>]) -> Result<()> {
+    /// Runs `work` while no instance sends to the sinks or has their events in memory. A sink that was paused stays so.
+    pub(super) async fn while_paused<T>(
+        &self,
+        sinks: &[CaptureSink<'_>],
+        user: &str,
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        let by = &pauser_for_discard(user);
+        let pause_and_work = async {
+            for (admin, sink) in sinks.iter().filter(|(_, sink)| sink.pause.is_none()) {
+                admin.capture.stores.controls.pause(sink.id, by).await?;
+            }
+            self.await_stop(sinks).await?;
+            work.await
+        };
+        let result = pause_and_work.await;
+        for (admin, sink) in sinks {
+            admin.capture.stores.controls.resume(sink.id, Some(by)).await?;
+        }
+        result
+    }
+
+    /// Ends the pauses that `while_paused` has left behind, because it was interrupted.
+    pub async fn resume_after_interruption(&self, user: &str) -> Result<()> {
+        let by = pauser_for_discard(user);
+        for admin in &self.admins {
+            for sink in admin.sinks.iter().filter(|sink| sink.pause.as_ref().is_some_and(|pause| pause.by == by)) {
+                admin.capture.stores.controls.resume(sink.id, Some(&by)).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn await_stop(&self, sinks: &[CaptureSink<'_>]) -> Result<()> {
         let config = &self.sources.settings.config;
         let longest_request = config.sinks.iter().map(|sink| sink.timeout).max().unwrap_or_default();
         let deadline = Instant::now() + longest_request + config.dispatch.lease + STOP_GRACE;

@@ -28,6 +28,9 @@ pub struct EventView {
     pub state: DeliveryStatus,
     pub attempts: u32,
     pub sinks: Vec<DeliveryView>,
+    /// The row's values have been erased.
+    #[serde(rename = "erased", skip_serializing_if = "std::ops::Not::not")]
+    pub is_erased: bool,
     /// Absent unless it was requested and the viewer may see it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub payload: Option<Box<RawValue>>,
@@ -72,6 +75,7 @@ impl Search<'_> {
             txid: event.txid(),
             state,
             sinks,
+            is_erased: event.erasure.is_some(),
             table: event.aggregate.to_string(),
             op: event.op.as_str().to_owned(),
             key: event.subject,

@@ -5,7 +5,7 @@ use clap::{Args, Subcommand};
 use jiff::Timestamp;
 
 use super::table::{self, or_dash};
-use super::{ConfigFile, Operating, confirm, loading, say};
+use super::{ConfigFile, Operating, confirm, loading, say, until_interrupted};
 use crate::admin::{Counts, EventView, Operator, Selector, count_events};
 use crate::api::change_sets::SetSelector;
 use crate::config::parse_duration;
@@ -163,7 +163,7 @@ pub async fn run(args: Events) -> anyhow::Result<()> {
                 }
                 selector.through = counts.through;
             }
-            let counts = operator.discard(&selector, &by.user).await?;
+            let counts = until_interrupted(&deployment, &by.user, operator.discard(&selector, &by.user)).await?;
             if !selector.ids.is_empty() || !counts.reasons().is_empty() {
                 ensure_applied(&counts, "nothing was discarded")?;
             }
@@ -227,6 +227,7 @@ fn show(event: &EventView) -> anyhow::Result<()> {
         let details = String::from_iter(details.into_iter().flatten());
         line("sink", Some(format!("{}: {}{details}", sink.name, sink.state)))?;
     }
+    line("erased", event.is_erased.then(|| "only the key is left".into()))?;
     line("payload", event.payload.as_ref().map(ToString::to_string))?;
     say("")
 }

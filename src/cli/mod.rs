@@ -3,6 +3,7 @@
 mod changes;
 mod check;
 mod demo;
+mod erase;
 mod events;
 mod init;
 mod loading;
@@ -25,6 +26,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use clap::{Args, CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 
+use crate::admin::Operator;
 use crate::api::auth::{self, Identity};
 use crate::config::{DURATION_FORM, parse_duration};
 use crate::deployment::Deployment;
@@ -95,6 +97,8 @@ enum Command {
     Events(events::Events),
     /// List, pause, resume, retry or retire sinks
     Sinks(sinks::Sinks),
+    /// Remove a row's values from everything that Afterword stores
+    Erase(erase::Erase),
     /// Print new events as they are delivered, and consume nothing
     Tail(ConfigFile),
     /// List, show, undo, approve or reject change sets
@@ -192,6 +196,7 @@ async fn run(command: Command) -> anyhow::Result<()> {
         Command::Status { file, json } => status::run(&file.config, json).await,
         Command::Events(args) => events::run(args).await,
         Command::Sinks(args) => sinks::run(args).await,
+        Command::Erase(args) => erase::run(args).await,
         Command::Tail(file) => tail::run(&file.load().await?).await,
         Command::Log(args) => log::run(args).await,
         Command::Changes(args) => changes::run(args).await,
@@ -226,6 +231,19 @@ async fn confirm(question: &str, refusal: &str, purpose: &str) -> anyhow::Result
     let answer = tokio::task::spawn_blocking(|| std::io::stdin().lines().next().transpose()).await??;
     anyhow::ensure!(matches!(&*answer.unwrap_or_default().trim().to_lowercase(), "y" | "yes"), "{refusal}");
     Ok(())
+}
+
+/// Runs work that pauses sinks for a moment. If a signal stops it, those sinks are resumed.
+async fn until_interrupted<T>(
+    deployment: &Deployment,
+    user: &str,
+    work: impl Future<Output = crate::error::Result<T>>,
+) -> anyhow::Result<T> {
+    if let Some(result) = Signals::listen()?.stop.run_until_cancelled(work).await {
+        return Ok(result?);
+    }
+    Operator::as_viewer(&deployment.sources, None).await?.resume_after_interruption(user).await?;
+    anyhow::bail!("it was interrupted: run the command again to finish it")
 }
 
 fn random_secret() -> anyhow::Result<String> {

@@ -16,6 +16,7 @@ use std::sync::Arc;
 
 use anyhow::bail;
 
+use crate::admin::{Eraser, ErasureRecords};
 use crate::api::caller::{Caller, Context};
 use crate::db::Deadline;
 use crate::error::{Error, Result};
@@ -222,6 +223,10 @@ impl Deployment {
         }
         if let Some((tables, _, catalog)) = &mut state {
             tables.require_stalls(catalog, problems);
+            tables.require_erasures(catalog, problems);
+        }
+        if state.as_ref().is_none_or(|(tables, ..)| tables.is_empty()) {
+            system_tables.require_erasures(&catalog, problems);
         }
         let mut state = state.map(|(tables, store, _)| (tables, store));
         check_system_tables(&mut system_tables, &*database, missing, problems).await?;
@@ -342,6 +347,19 @@ impl Deployment {
             sends_actor: self.config.sends_actor(),
             keyed_decision: None,
         }
+    }
+
+    pub fn eraser(&self) -> Result<Eraser<'_>> {
+        let mut all = self.all_system_tables();
+        let records = all.find_map(|(tables, store)| Some((tables.erasures.as_ref()?, store.database())));
+        let missing = || Error::unavailable("the database has no table for erasures: run `afterword migrate`");
+        let (table, database) = records.ok_or_else(missing)?;
+        Ok(Eraser {
+            sources: &self.sources,
+            catalog: &self.catalog,
+            log_undo: self.undo.log.as_ref(),
+            records: ErasureRecords { table, database },
+        })
     }
 
     /// Uses a dedicated connection, so that a busy pool is not mistaken for a database that is down.

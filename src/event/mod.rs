@@ -4,6 +4,7 @@ mod context;
 mod correction;
 mod debezium;
 mod details;
+mod erasure;
 mod format;
 mod identity;
 mod op;
@@ -27,6 +28,7 @@ pub use details::{
     Audience, BinlogCoordinates, CascadeId, LogDelta, LogDetails, LogExtras, Lsn, OriginalEvent, PayloadKind, Position,
     RelayDetails, attribute_name, is_default, is_reserved_header,
 };
+pub use erasure::{ERASED, Erasure};
 pub use format::{Additions, Format};
 pub use op::{COMPENSATE, EventOp, Op};
 pub use purge::PurgeBounds;
@@ -63,6 +65,8 @@ pub struct Event {
     pub logged: Option<LogDetails>,
     /// Set if the event is a row of a relay, whether that is polled or read from the log.
     pub relayed: Option<Box<RelayDetails>>,
+    /// Set if the row's values have been erased. The payload then has only the key.
+    pub erasure: Option<Box<Erasure>>,
     /// Identifies an operator's replay, to distinguish it from the original delivery and from other replays.
     pub replay: Option<i64>,
     /// Set to the reason if the event cannot be sent to the sink that it was read for.

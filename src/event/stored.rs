@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Compensated, Event, EventSchema, LogDelta, LogDetails, RelayDetails, WriteContext, stable_hash};
+use super::{Compensated, Erasure, Event, EventSchema, LogDelta, LogDetails, RelayDetails, WriteContext, stable_hash};
 
 const FORMAT_VERSION: u8 = 2;
 /// The fastest of zstd's regular levels, because the log reader waits while a block is compressed.
@@ -49,6 +49,8 @@ struct Record<'a> {
     compensates: Option<Cow<'a, Compensated>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     context: Option<Arc<WriteContext>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    erasure: Option<Box<Erasure>>,
     /// In a block, the revision of the event's delta. Its two images then follow the payload, each on a line.
     #[serde(skip_serializing_if = "Option::is_none")]
     revision: Option<i64>,
@@ -107,6 +109,7 @@ impl StoredEncoder {
             change_set: event.change_set,
             compensates: event.compensates.as_ref().map(Cow::Borrowed),
             context: event.context.clone(),
+            erasure: event.erasure.clone(),
             ..Record::default()
         })
     }
@@ -151,6 +154,7 @@ impl StoredEvent {
             change_set: record.change_set,
             compensates: record.compensates.map(Cow::into_owned),
             context: record.context,
+            erasure: record.erasure,
             aggregate: record.aggregate.into(),
             op: (*record.op).into(),
             event_type: record.event_type.into(),

@@ -16,6 +16,9 @@ use crate::runtime::instance::LeaseOwner;
 /// How many snapshots of each table have been requested.
 pub type SnapshotRequests = BTreeMap<String, u64>;
 
+/// Any request makes the leader store its checkpoint at once. This one names no table, and so does nothing else.
+pub const CHECKPOINT_REQUEST: &str = "";
+
 /// A slot's row. The checkpoint and the error are JSON that only the capture interprets.
 pub struct LeaderRow {
     pub deployment: String,
@@ -25,6 +28,16 @@ pub struct LeaderRow {
     pub checkpoint: Option<String>,
     pub error: Option<String>,
     pub requests: SnapshotRequests,
+}
+
+impl LeaderRow {
+    /// Says why the capture may never catch up, if it has no leader or reports an error.
+    pub fn failure(row: Option<&Self>) -> Option<&'static str> {
+        match row.filter(|leader| leader.is_live) {
+            None => Some("no instance reads the log: run `afterword serve`"),
+            Some(leader) => leader.error.as_ref().map(|_| "it has an error: see `afterword status`"),
+        }
+    }
 }
 
 /// What the sinks still need from the journal. Its JSON may change only with the format version.

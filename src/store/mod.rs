@@ -10,6 +10,7 @@ mod leases;
 mod log;
 mod log_sets;
 mod marks;
+mod rewrites;
 mod sink_set;
 mod sql;
 mod stalls;
@@ -37,6 +38,7 @@ pub use leases::*;
 pub use log::*;
 pub use log_sets::*;
 pub use marks::*;
+pub use rewrites::*;
 pub use sink_set::SinkSet;
 pub use stalls::*;
 
@@ -59,6 +61,7 @@ pub struct LogStores {
     pub journal: Arc<dyn Journal>,
     pub cascade_indexes: Arc<dyn CascadeIndexes>,
     pub retry_store: Arc<dyn RetryStore>,
+    pub rewrites: Arc<dyn LogRewrites>,
     /// These two need the tables of `SystemTables::require_log_sets`.
     pub sets: Arc<dyn LogSets>,
     pub marks: Arc<dyn Marks>,

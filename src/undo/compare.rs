@@ -146,9 +146,11 @@ impl RowCheck<'_> {
             (row.is_other_tenant || !filled.is_empty())
                 .then(|| Conflict::new(Reason::Changed, "the row has changed since").in_columns(filled))
         };
-        match row.schema_conflict.clone().or_else(change) {
+        match row.image_conflict.clone().or_else(change) {
             None => self.unreadable_ciphertext().map_or(RowState::Intact, RowState::Conflicting),
-            Some(_) if is_undoing && self.matches_before_image() => RowState::FoundReversed,
+            Some(conflict) if is_undoing && conflict.reason != Reason::Erased && self.matches_before_image() => {
+                RowState::FoundReversed
+            }
             Some(conflict) => RowState::Conflicting(conflict),
         }
     }

@@ -16,7 +16,7 @@ pub struct Parsed<'a> {
     pub table: &'a Table,
     pub key: Row,
     pub delta: Delta,
-    pub schema_conflict: Option<Conflict>,
+    pub image_conflict: Option<Conflict>,
 }
 
 /// A delta as the table of deltas or the journal stores it.
@@ -105,7 +105,9 @@ impl<'a> Parser<'a> {
         let unconverted = Vec::from_iter(retyped.iter().filter(is_unconverted).map(|(column, _)| *column));
         let type_conflict = (!unconverted.is_empty())
             .then(|| conflict("an old value cannot be converted to its column's new type").in_columns(unconverted));
-        let schema_conflict = unresolved_conflict(model, table, schema, &any_image.unresolved).or(type_conflict);
+        let erased = any_image.is_erased.then(|| Conflict::new(Reason::Erased, "the row's values have been erased"));
+        let image_conflict =
+            erased.or_else(|| unresolved_conflict(model, table, schema, &any_image.unresolved)).or(type_conflict);
         // Storage format 1 records no cause. In its sets, only a cascade could change a table that is not deferrable.
         let cause = if self.revision.is_none() && table.deferral.is_none() { Cause::Cascade } else { any_image.cause };
         let mut changed = Vec::new();
@@ -129,7 +131,7 @@ impl<'a> Parser<'a> {
             before: before.map(|it| it.image),
             after: after.map(|it| it.image),
         };
-        Ok(Parsed { table, key, delta, schema_conflict })
+        Ok(Parsed { table, key, delta, image_conflict })
     }
 }
 

@@ -93,8 +93,8 @@ fn check_permissions(context: Context, contents: &Contents, row: &ChangedRow) ->
     }
     let first = contents.first(row).before.as_ref();
     let last = contents.last(row).after.as_ref();
-    // With a schema conflict the owner column may be unidentifiable. Such a row is left unchanged, so skip the check.
-    if row.schema_conflict.is_none() && ![first, last].into_iter().flatten().all(|image| caller.owns(table, image)) {
+    // With a conflict in its images the row's owner may be unknown. Such a row is left unchanged, so skip the check.
+    if row.image_conflict.is_none() && ![first, last].into_iter().flatten().all(|image| caller.owns(table, image)) {
         return Err(Error::denied(format!("the set holds rows of `{}` that are not the caller's", table.aggregate)));
     }
     let (Some(first), Some(last)) = (first, last) else {

@@ -60,7 +60,7 @@ impl Dependency {
     pub fn conflict(&self) -> Conflict {
         let message = match self {
             Self::Child(_) => "its parent conflicts, and it stays with its parent",
-            Self::DeletedParent(_) | Self::ChangedByTrigger => "a trigger may dependency it to a row that conflicts",
+            Self::DeletedParent(_) | Self::ChangedByTrigger => "a trigger may tie it to a row that conflicts",
             Self::Any => "another row of the set cannot be found since a change of the schema",
         };
         Conflict::new(Reason::RelatedRow, message)

@@ -38,8 +38,8 @@ pub struct ChangedRow<'a> {
     pub key: Row,
     /// Indexes into `Contents::deltas`, oldest first.
     pub deltas: Vec<usize>,
-    /// Set if a column in the row's images can no longer be identified, or converted to its current type.
-    pub schema_conflict: Option<Conflict>,
+    /// Set if the row's images are erased, or a column in them can no longer be identified or converted to its type.
+    pub image_conflict: Option<Conflict>,
     pub state: RowState,
     /// The row in the database, as `compare` read it.
     pub stored: Option<Row>,
@@ -192,8 +192,8 @@ impl<'a> Contents<'a> {
         let mut all = Self::default();
         for Self { deltas, rows, unlocated, .. } in parts {
             for delta in deltas.into_iter().filter(|delta| !matches!(rows[delta.row].state, RowState::Reversed)) {
-                let ChangedRow { table, key, schema_conflict, .. } = &rows[delta.row];
-                let parsed = Parsed { table, key: key.clone(), delta, schema_conflict: schema_conflict.clone() };
+                let ChangedRow { table, key, image_conflict, .. } = &rows[delta.row];
+                let parsed = Parsed { table, key: key.clone(), delta, image_conflict: image_conflict.clone() };
                 all.add(parsed);
             }
             all.unlocated.extend(unlocated);
@@ -203,14 +203,14 @@ impl<'a> Contents<'a> {
 
     /// Returns the index of the delta's row.
     pub fn add(&mut self, parsed: Parsed<'a>) -> usize {
-        let Parsed { table, key, delta, schema_conflict } = parsed;
+        let Parsed { table, key, delta, image_conflict } = parsed;
         let index = *self.indexes.entry((table.id, key.clone())).or_insert(self.rows.len());
         if index == self.rows.len() {
             self.rows.push(ChangedRow {
                 table,
                 key,
                 deltas: Vec::new(),
-                schema_conflict: None,
+                image_conflict: None,
                 state: RowState::Intact,
                 stored: None,
                 is_other_tenant: false,
@@ -220,7 +220,7 @@ impl<'a> Contents<'a> {
             });
         }
         let row = &mut self.rows[index];
-        row.schema_conflict = row.schema_conflict.take().or(schema_conflict);
+        row.image_conflict = row.image_conflict.take().or(image_conflict);
         match row.deltas.last().map(|&at| &mut self.deltas[at]) {
             Some(last) if self.is_from_log && row.deltas.len() >= MAX_SEPARATE_DELTAS && last.set == delta.set => {
                 last.absorb(delta)

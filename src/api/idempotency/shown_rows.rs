@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::event;
 use crate::model::Table;
@@ -12,7 +12,7 @@ use crate::value::{Json, Value};
 const MAX_KEYS_PER_TABLE: usize = 1000;
 
 /// For each `schema.table`, the rows' keys as in an event's subject, or `None` if the answer may show any of its rows.
-#[derive(Clone, Default, Serialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct ShownRows(BTreeMap<String, Option<BTreeSet<String>>>);
 
 impl ShownRows {
@@ -24,6 +24,14 @@ impl ShownRows {
         if table.key.is_empty() || keys.len() > MAX_KEYS_PER_TABLE {
             *listed = None;
         }
+    }
+
+    /// Returns whether any table and key pass the test. The key is `None` where the answer may show any row.
+    pub fn any(&self, test: impl Fn(&str, Option<&str>) -> bool) -> bool {
+        self.0.iter().any(|(table, keys)| match keys {
+            Some(keys) => keys.iter().any(|key| test(table, Some(key))),
+            None => test(table, None),
+        })
     }
 
     /// Adds the tables of the conflicts in a decision's result. A conflict's key omits hidden columns, so it is no use.

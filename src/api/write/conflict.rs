@@ -20,10 +20,12 @@ pub enum Reason {
     Schema,
     /// The row's image contains ciphertext that no configured key can decrypt.
     EncryptionKey,
+    /// The row's old values have been erased.
+    Erased,
 }
 
 impl Reason {
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 8] = [
         Self::Changed,
         Self::Constraint,
         Self::Dependents,
@@ -31,6 +33,7 @@ impl Reason {
         Self::Trigger,
         Self::Schema,
         Self::EncryptionKey,
+        Self::Erased,
     ];
 
     pub fn as_str(self) -> &'static str {
@@ -42,6 +45,7 @@ impl Reason {
             Self::Trigger => "TRIGGER",
             Self::Schema => "SCHEMA",
             Self::EncryptionKey => "ENCRYPTION_KEY",
+            Self::Erased => "ERASED",
         }
     }
 }

@@ -6,6 +6,7 @@ use serde_json::value::RawValue;
 
 use super::records::row_json;
 use crate::error::Result;
+use crate::event::ERASED;
 use crate::model::Table;
 use crate::model::schema_history::ResolvedColumn;
 use crate::model::system_tables::change_sets::deltas::{EXACT, NATIVE};
@@ -14,7 +15,7 @@ use crate::value::json::{self, ObjectWriter};
 use crate::value::{Kind, Row, Value};
 
 /// The image member that contains the delta's `Cause`. It is omitted for `Write`.
-const CAUSE: &str = "__afterword_cause";
+pub const CAUSE: &str = "__afterword_cause";
 
 /// A row's values by column, with `None` for the columns that were added to the table later.
 pub type Image = Vec<Option<Value>>;
@@ -46,6 +47,8 @@ pub struct DecodedImage {
     pub image: Image,
     pub native: NativeCells,
     pub cause: Cause,
+    /// An erasure has left only the key and the tenant.
+    pub is_erased: bool,
     /// The members that could not be mapped, because it is unknown whether their column was renamed or dropped.
     pub unresolved: Vec<String>,
 }
@@ -92,9 +95,10 @@ pub fn decode(table: &Table, text: &str, resolve: &mut dyn FnMut(&str) -> Resolv
         image: vec![None; table.columns.len()],
         native: NativeCells::new(),
         cause: cause.map_or(Cause::Write, |(_, cause)| *cause),
+        is_erased: member(ERASED).is_some(),
         unresolved: Vec::new(),
     };
-    for (name, raw) in members.iter().filter(|(name, _)| ![EXACT, NATIVE, CAUSE].contains(&&**name)) {
+    for (name, raw) in members.iter().filter(|(name, _)| ![EXACT, NATIVE, CAUSE, ERASED].contains(&&**name)) {
         let column = match resolve(name) {
             ResolvedColumn::Kept(column) => column,
             ResolvedColumn::Dropped => continue,

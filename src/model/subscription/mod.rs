@@ -13,7 +13,7 @@ use jiff::Timestamp;
 use super::schema_history::CopiedColumn;
 use super::{Model, Table, catalog};
 use crate::config::{CelFilter, SinkConfig, SinkFilter};
-use crate::event::{Audience, Event, EventOp, Op, SchemaField, retain_members};
+use crate::event::{Audience, Erasure, Event, EventOp, Op, SchemaField, retain_members};
 use crate::problem::{ErrorScope, Problems, quoted};
 use crate::rules::{Name, Rules, Setting};
 use crate::value::Equality;
@@ -186,6 +186,7 @@ impl Subscription {
         match event.logged.as_ref().map(|logged| logged.audience) {
             Some(Audience::BoundToTenant) if !is_bound => return false,
             Some(Audience::Unbound) if is_bound => return false,
+            _ if event.lacks_erased_values() => return false,
             _ if event.is_barrier() => return table_filter.is_listed && self.admit_barrier(event, &table_filter),
             _ => {}
         }
@@ -233,6 +234,15 @@ impl Subscription {
         let equality = table_filter.tenant_equality;
         Arc::make_mut(event).tenant = Some(equality.canonical(tenant).into_owned());
         is_resync && table_filter.has_tenants && self.tenants.iter().all(|it| equality.same_text(it, tenant))
+    }
+
+    /// Records in `erasure` whether the event passes the filter, for when the values that decide it are gone.
+    pub fn record_filter_result(&self, event: &Event, erasure: &mut Erasure) {
+        if let Some(filter) = self.filter.as_ref().filter(|filter| filter.reads_row())
+            && let Ok(has_passed) = passes(filter, event)
+        {
+            erasure.record(&filter.source, has_passed);
+        }
     }
 
     /// Returns whether the subscription selects among the table's events by their tenant.
@@ -315,6 +325,9 @@ impl Subscription {
 /// A compensation goes wherever its original went. The outbox records where that was, and one from the log carries its
 /// original for the filter to decide on again.
 fn passes(filter: &CelFilter, event: &Event) -> Result<bool, String> {
+    if let Some(has_passed) = event.erasure.as_ref().and_then(|it| it.has_passed(&filter.source)) {
+        return Ok(has_passed);
+    }
     if event.compensates.is_none() {
         return filter.passes(event);
     }

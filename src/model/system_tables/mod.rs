@@ -5,6 +5,7 @@ mod captures;
 pub mod change_sets;
 mod definitions;
 mod epochs;
+pub mod erasures;
 mod log_sets;
 mod stalls;
 mod validation;
@@ -22,6 +23,9 @@ pub use definitions::*;
 pub use epochs::EPOCHS;
 pub use log_sets::{BITMAPS, CONTEXT, HOLDS, LOG_SETS, MARKS};
 pub use stalls::STALLS;
+
+/// Only idempotency keys and erasures need these, so their absence is a warning.
+const OPTIONAL_TABLES: [&str; 2] = [ANSWERS.name, erasures::ERASURES.name];
 
 /// Where a system table is or will be created, and the span of the rule that requires it.
 #[derive(Clone)]
@@ -51,6 +55,7 @@ pub struct SystemTables {
     pub schemas: Option<Table>,
     pub stalls: Option<Table>,
     pub answers: Option<Table>,
+    pub erasures: Option<Table>,
     /// The location of the format version table, which is in the outbox's schema along with the other system tables.
     format: Option<Location>,
     /// Each system table that the rules require, with the result of `find`.
@@ -253,7 +258,8 @@ impl SystemTables {
         definition: &'static TableDefinition,
         problems: &mut Problems,
     ) -> Option<Table> {
-        let existing = catalog.table(&location.schema, &location.name);
+        // MySQL lists a table without its columns to a user who may not use it.
+        let existing = catalog.table(&location.schema, &location.name).filter(|table| !table.columns.is_empty());
         let table = match existing.map(|table| order_columns(catalog, table, definition, location.span, problems)) {
             Some(Ok(table)) => Some(table),
             Some(Err(gap)) => {
@@ -293,7 +299,10 @@ impl SystemTables {
     pub fn is_complete(&self) -> bool {
         self.missing.iter().all(|(_, gap)| gap.is_optional())
             && !self.has_newer_format
-            && self.inspected.iter().all(|(location, table)| table.is_some() || location.name == ANSWERS.name)
+            && self
+                .inspected
+                .iter()
+                .all(|(location, table)| table.is_some() || OPTIONAL_TABLES.contains(&&*location.name))
     }
 
     /// Reports one problem for each rule that requires something that is missing.
@@ -354,12 +363,12 @@ fn order_columns(
 }
 
 impl MissingObject {
-    /// Returns whether Afterword works without this, though more slowly or without idempotency keys. Rebuilding a table
-    /// may drop such an index.
+    /// Returns whether Afterword works without this, though more slowly or without one feature. Rebuilding a table may
+    /// drop such an index.
     fn is_optional(&self) -> bool {
         match self {
-            Self::Table(definition) => definition.name == ANSWERS.name,
-            Self::Index(index, table) => index.suffix == BY_SET.suffix || table.name == ANSWERS.name,
+            Self::Table(definition) => OPTIONAL_TABLES.contains(&definition.name),
+            Self::Index(index, table) => index.suffix == BY_SET.suffix || OPTIONAL_TABLES.contains(&&*table.name),
             Self::Relay(_, gap) => matches!(gap, RelayObject::Index(_)),
             _ => false,
         }

@@ -31,7 +31,7 @@
 //! - `election` chooses the leader, `session` is the state that its tasks share, and `health` reports their errors.
 //! - `preflight` checks the database's setup. `watcher` polls the catalog for later changes. On PostgreSQL it adds
 //!   tables to the publication (`publishing`, `publication_status`) and has their old rows logged (`replica_identity`).
-//! - `admin` has the operator's commands, `preview` serves `afterword tail`, and `simulation/` is a fault test.
+//! - `admin` and `erasure` have the operator's commands, `preview` serves `afterword tail`, and `simulation/` is a fault test.
 //!
 //! # States and invariants
 //!
@@ -54,6 +54,7 @@ mod corrections;
 mod decode;
 mod duplicates;
 mod election;
+mod erasure;
 mod feed;
 mod health;
 mod holds;

@@ -107,7 +107,10 @@ pub async fn run(session: Arc<Session>, checkpoint: Option<Checkpoint>, mut repo
             () = session.flushed.notified(), if position.snapshotting().is_some() => {}
             Some(report) = reports.recv() => reader.handle_report(report),
             Ok(()) = reloads.changed() => {}
-            Ok(()) = requests.changed() => apply_requests(&requests.borrow_and_update(), position),
+            Ok(()) = requests.changed() => {
+                apply_requests(&requests.borrow_and_update(), position);
+                session.expedite_flush();
+            }
             () = sleep_until(idle_at) => {
                 idle_at = Instant::now() + IDLE_INTERVAL;
                 reader.report_wait_for_stream();

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use crate::config::Config;
-use crate::event::{Event, EventOp, EventSchema, Op, OrderKey, OutboxDetails, WriteContext};
+use crate::event::{ERASED, Event, EventOp, EventSchema, Op, OrderKey, OutboxDetails, WriteContext, retain_members};
 use crate::model::{EventRule, KeyFields, Model, Table};
 use crate::source::event_schema;
 use crate::source::table::RowMapper;
@@ -64,12 +64,17 @@ impl RowMapper for OutboxMapper {
         let OutboxRow { id, aggregate, op, payload, tenant, created_at, details, change_set, compensates, .. } = row;
         let (shared, known) = self.tables.get_key_value(&*aggregate).unzip();
         let payload = payload.unwrap_or_else(|| "null".into());
-        let (is_json, subject) = match json::members(&payload) {
-            Ok(members) => (true, known.and_then(|known| known.key.subject(&members))),
-            Err(_) => (json::is_valid(&payload), None),
+        let (is_json, subject, erasure) = match json::members(&payload) {
+            Ok(members) => {
+                let marker = members.iter().find(|(name, _)| name == ERASED);
+                let erasure = marker.map(|(_, raw)| serde_json::from_str(raw.get()).unwrap_or_default());
+                (true, known.and_then(|known| known.key.subject(&members)), erasure)
+            }
+            Err(_) => (json::is_valid(&payload), None, None),
         };
         let payload = match payload {
             text if !is_json => Value::text(text).to_json(),
+            json if erasure.is_some() => retain_members(&json, |name| name != ERASED).unwrap_or(json),
             // In valid JSON a line break can only be white space.
             json if json.contains('\n') || json.contains('\r') => json.replace(['\n', '\r'], " "),
             json => json,
@@ -96,6 +101,7 @@ impl RowMapper for OutboxMapper {
             tenant,
             change_set,
             compensates,
+            erasure,
             payload,
             origin: self.origin.clone(),
             schema: known.and_then(|known| known.schema.clone()),

@@ -195,6 +195,10 @@ fn all_statements<D: Dialect>(render: fn(Query<D>) -> String) -> String {
     show!("cascade indexes", sql: delete_index_entries(writes), indexed_children(1, 3, 100),
         first_index_entries(1..=2, 100), delete_index_entries_through(1, "a"));
 
+    show!("rewrites", sql: lock_block(3, 9), update_first_part(3, 9, "AA"), delete_later_parts(3, 9),
+        parked_events_after("orders", 9, 100), lock_parked_events(ids), update_parked_event(1, "{}"),
+        index_entries_after(&writes[0].key, 100), update_index_entry(&writes[0].key, "old", "new"));
+
     let page = crate::db::Page { limit: 20, offset: 0 };
     let visible = vec![
         Visibility::UndoRoles(vec!["operator".into()]),

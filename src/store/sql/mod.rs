@@ -109,6 +109,7 @@ impl<D: Driver> Store for SqlStore<D> {
             journal: table.clone(),
             cascade_indexes: table.clone(),
             retry_store: table.clone(),
+            rewrites: table.clone(),
             sets: table.clone(),
             marks: table.clone(),
         };

@@ -30,7 +30,7 @@ use crate::db::{Access, Deadline, Page, Transaction};
 use crate::error::{Code, Error, Result};
 use crate::model::Model;
 use crate::store::{
-    Bitmap, ContextMessage, Decision, HoldOutcome, LogSetQuery, LogStores, Mark, MarkToken, Member, Purpose,
+    Bitmap, ContextMessage, Decision, HoldOutcome, LeaderRow, LogSetQuery, LogStores, Mark, MarkToken, Member, Purpose,
     Settlement, Store, Visibility, log_set_id,
 };
 
@@ -179,7 +179,7 @@ impl LogUndo {
                 }
             }
             if checked_at.elapsed() >= PING_INTERVAL || Instant::now() + pause >= deadline.at {
-                let failure = self.capture_failure().await?;
+                let failure = LeaderRow::failure(self.stores.leadership.leader().await?.as_ref());
                 failing_since = failure.as_ref().map(|_| failing_since.unwrap_or(checked_at));
                 if Instant::now() + pause >= deadline.at
                     || failing_since.is_some_and(|since| since.elapsed() >= FAILURE_TIME)
@@ -198,11 +198,12 @@ impl LogUndo {
         }
     }
 
-    async fn capture_failure(&self) -> Result<Option<&'static str>> {
-        Ok(match self.stores.leadership.leader().await?.filter(|leader| leader.is_live) {
-            None => Some("no instance reads the log: run `afterword serve`"),
-            Some(leader) => leader.error.map(|_| "it has an error: see `afterword status`"),
-        })
+    /// Waits until every undo that has begun has ended, and the capture has stored all that has committed by then.
+    pub async fn await_undos(&self, model: &Model, deadline: Deadline) -> Result<()> {
+        let mut transaction = self.captured.database().begin(Access::Write, deadline).await?;
+        transaction.lock_log_sets(model.context_table.as_ref()).await?;
+        transaction.rollback().await;
+        self.catch_up(model, deadline).await
     }
 
     pub(super) async fn reserve_set(&self, context: Context<'_>) -> Result<MarkToken> {

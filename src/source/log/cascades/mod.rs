@@ -26,12 +26,13 @@ use crate::model::catalog::Table;
 use crate::source::CaptureSettings;
 use crate::store::IndexKey;
 use actions::ActionRunner;
-use row::{IndexedRow, column_positions};
+use row::column_positions;
 
 pub use graph::{CascadeGraph, Node};
 pub use indexes::IndexRecord;
 pub use pending::PendingWrites;
 pub use preflight::check;
+pub use row::IndexedRow;
 
 #[derive(Default)]
 pub struct Cascades {

@@ -176,6 +176,25 @@ impl IndexedRow {
         Some(IndexEntry { parents, row })
     }
 
+    pub fn without_payload(&self, node: &Node) -> Self {
+        let cells =
+            self.cells.iter().zip(&node.columns).map(|(cell, column)| cell.clone().filter(|_| column.is_required));
+        Self { cells: cells.collect(), updates: self.updates }
+    }
+
+    /// Returns the values that are stored in the clear, as a JSON object.
+    pub fn to_object(&self, node: &Node) -> String {
+        let mut text = String::new();
+        let mut object = json::ObjectWriter::open(&mut text);
+        for (cell, column) in self.cells.iter().zip(&node.columns) {
+            if let Some(json) = cell.as_ref().and_then(Cell::json) {
+                object.member(&column.name).push_str(json);
+            }
+        }
+        object.close();
+        text
+    }
+
     /// Converts this to a row of the table, omitting the values that are stored only as hashes.
     pub fn image(&self, node: &Node, table: &Table) -> Image {
         let json = |name: &str| self.cells[node.columns.iter().position(|it| it.name == name)?].as_ref()?.json();

@@ -139,6 +139,10 @@ impl Slots for PostgresLog {
         Ok(rows.iter().map(|row| (row.get(0), row.get(1))).collect())
     }
 
+    async fn end_of_log(&self) -> Result<Lsn> {
+        watermarks::end_of_log(&self.database).await
+    }
+
     async fn slot(&self) -> Result<Option<Slot>> {
         let reader = |name| if name == APPLICATION_NAME { SlotReader::Afterword } else { SlotReader::Other };
         Ok(self.rows(&format!("{SLOT}{}", literal(&self.slot))).await?.first().map(|row| Slot {

@@ -93,6 +93,8 @@ pub trait Slots: Send + Sync {
     /// Returns the database's other slots that could be using the publication, each with whether it is active.
     async fn other_slots(&self) -> Result<Vec<(String, bool)>>;
 
+    /// Returns a position that follows every commit that is visible now, and that the stream can reach.
+    async fn end_of_log(&self) -> Result<Lsn>;
     async fn slot(&self) -> Result<Option<Slot>>;
     /// Waits for open transactions to end. Returns the position from which the new slot has every change.
     async fn create_slot(&self) -> Result<Lsn>;

@@ -22,6 +22,8 @@ use crate::store::{Backlog, BufferedEvents, IdCursor, IdRanges, Journal, Journal
 pub(super) const LARGE_EVENT: usize = 128 << 10;
 const EVENTS_PER_BLOCK: usize = 4096;
 const BYTES_PER_BLOCK: usize = 1 << 20;
+/// As base64, a part fills one statement.
+pub(super) const BYTES_PER_PART: usize = BYTES_PER_STATEMENT / 4 * 3;
 const BLOCKS_PER_DELETE: usize = 256;
 const IDS_PER_DISCARD_QUERY: i64 = 1 << 18;
 
@@ -29,7 +31,17 @@ pub(super) fn unreadable(cause: impl std::fmt::Display) -> Error {
     Error::internal(format!("a block of the journal cannot be read: {cause}"))
 }
 
-async fn decode_block((ids, block): (RangeInclusive<i64>, Vec<u8>)) -> Result<Vec<StoredEvent>> {
+/// Each part has the block's first id, its last id and a piece of its text. Returns the block's ids and its bytes.
+pub(super) fn join_parts(parts: Vec<(i64, i64, String)>) -> Result<Option<(RangeInclusive<i64>, Vec<u8>)>> {
+    let ids = parts.first().map(|&(first, last, _)| first..=last);
+    let mut block = Vec::new();
+    for (.., base64) in parts {
+        BASE64_STANDARD.decode_vec(base64, &mut block).map_err(unreadable)?;
+    }
+    Ok(ids.map(|ids| (ids, block)))
+}
+
+pub(super) async fn decode_block((ids, block): (RangeInclusive<i64>, Vec<u8>)) -> Result<Vec<StoredEvent>> {
     let decoded = tokio::task::spawn_blocking(move || {
         let mut events = StoredEvent::from_block(&block).map_err(|error| unreadable(error.kind()))?;
         if events.len() != ids.clone().count() {
@@ -75,7 +87,7 @@ impl<D: Driver> SqlEvents<D> {
     }
 
     pub(super) fn block_inserts(&self, capture: i64, header: &BlockHeader, bytes: &[u8]) -> Vec<Query<D>> {
-        let parts = bytes.chunks(BYTES_PER_STATEMENT / 4 * 3).zip(0..);
+        let parts = bytes.chunks(BYTES_PER_PART).zip(0..);
         parts
             .map(|(bytes, part)| self.sql.insert_block_part(capture, header, part, BASE64_STANDARD.encode(bytes)))
             .collect()
@@ -95,13 +107,7 @@ impl<D: Driver> SqlEvents<D> {
         id: i64,
         is_kept: bool,
     ) -> Result<Option<(RangeInclusive<i64>, Vec<u8>)>> {
-        let parts = self.read(self.sql.block_parts(capture, id, is_kept)).await?;
-        let ids = parts.first().map(|&(first, last, _)| first..=last);
-        let mut block = Vec::new();
-        for (.., base64) in parts {
-            BASE64_STANDARD.decode_vec(base64, &mut block).map_err(unreadable)?;
-        }
-        Ok(ids.map(|ids| (ids, block)))
+        join_parts(self.read(self.sql.block_parts(capture, id, is_kept)).await?)
     }
 
     /// Returns the events of the block that contains the id, if there is one.

@@ -14,6 +14,19 @@ use crate::store::{
     Bitmap, Bitmaps, FIRST_UNDO_ID, Mark, MarkToken, Marks, Millis, Purpose, RestoredRow, Settlement, blocks_of_undo,
 };
 
+pub(super) async fn encode_restored_rows(rows: Vec<RestoredRow>) -> Result<Vec<u8>> {
+    let encoded = tokio::task::spawn_blocking(move || zstd::encode_all(&serde_json::to_vec(&rows)?[..], ZSTD_LEVEL));
+    encoded.await.map_err(Error::internal)?.map_err(Error::internal)
+}
+
+pub(super) async fn decode_restored_rows(bytes: Vec<u8>) -> Result<Vec<RestoredRow>> {
+    let decoded = tokio::task::spawn_blocking(move || {
+        let json = zstd::decode_all(&bytes[..]).map_err(|error| unreadable(error.kind()))?;
+        serde_json::from_slice(&json).map_err(|_| unreadable("it is not a list of restored rows"))
+    });
+    decoded.await.map_err(Error::internal)?
+}
+
 impl<D: Driver> SqlEvents<D> {
     /// The session must have locked the sinks, which orders this against every other settlement.
     pub(super) async fn apply_undo_in(
@@ -96,9 +109,7 @@ impl<D: Driver> Marks for SqlEvents<D> {
     }
 
     async fn store_restored_rows(&self, block: i64, rows: Vec<RestoredRow>, bitmaps: Bitmaps) -> Result<()> {
-        let encoded =
-            tokio::task::spawn_blocking(move || zstd::encode_all(&serde_json::to_vec(&rows)?[..], ZSTD_LEVEL));
-        let bytes = encoded.await.map_err(Error::internal)?.map_err(Error::internal)?;
+        let bytes = encode_restored_rows(rows).await?;
         let header = BlockHeader { ids: block..=block, time: None, kept_at: None };
         let mut queries = self.block_inserts(self.sql.undo_capture_id(), &header, &bytes);
         queries.extend(self.bit_inserts(&bitmaps));
@@ -108,11 +119,7 @@ impl<D: Driver> Marks for SqlEvents<D> {
     async fn restored_rows(&self, block: i64) -> Result<Vec<RestoredRow>> {
         let found = self.next_block(self.sql.undo_capture_id(), block, false).await?;
         let (_, bytes) = found.filter(|(ids, _)| ids.contains(&block)).ok_or_else(|| unreadable("it is missing"))?;
-        let decoded = tokio::task::spawn_blocking(move || {
-            let json = zstd::decode_all(&bytes[..]).map_err(|error| unreadable(error.kind()))?;
-            serde_json::from_slice(&json).map_err(|_| unreadable("it is not a list of restored rows"))
-        });
-        decoded.await.map_err(Error::internal)?
+        decode_restored_rows(bytes).await
     }
 
     async fn prune_marks(&self, position: Lsn, time: Millis, first_needed: i64) -> Result<bool> {

@@ -16,6 +16,7 @@ mod log_sets;
 mod marks;
 mod retained;
 mod retry_store;
+mod rewrites;
 mod settlement;
 mod sinks;
 mod supersessions;

@@ -475,6 +475,30 @@ SELECT index_id, row_id FROM "app"."__afterword_cascades" t WHERE capture = -326
 -- cascade indexes: delete_index_entries_through
 DELETE FROM "app"."__afterword_cascades" WHERE capture = -3265937679168596351 AND index_id = 1 AND row_id <= 'a'
 
+-- rewrites: lock_block
+SELECT kept_ms FROM "app"."__afterword_journal" t WHERE capture = 3 AND last_id = 9 AND part = 0 FOR UPDATE
+
+-- rewrites: update_first_part
+UPDATE "app"."__afterword_journal" SET events = 'AA' WHERE capture = 3 AND last_id = 9 AND part = 0
+
+-- rewrites: delete_later_parts
+DELETE FROM "app"."__afterword_journal" WHERE capture = 3 AND last_id = 9 AND part > 0
+
+-- rewrites: parked_events_after
+SELECT id, event FROM "app"."__afterword_spool" t WHERE aggregate = 'orders' AND id > 9 ORDER BY aggregate, id LIMIT 100
+
+-- rewrites: lock_parked_events
+SELECT id, event FROM "app"."__afterword_spool" AS t FORCE INDEX (PRIMARY) WHERE t.id IN (1,2) ORDER BY t.id FOR UPDATE
+
+-- rewrites: update_parked_event
+UPDATE "app"."__afterword_spool" SET event = '{}' WHERE id = 1
+
+-- rewrites: index_entries_after
+SELECT row_id, cells FROM "app"."__afterword_cascades" t WHERE capture = -3265937679168596351 AND index_id = 1 AND row_id > 'a' AND cells IS NOT NULL ORDER BY capture, index_id, row_id LIMIT 100
+
+-- rewrites: update_index_entry
+UPDATE "app"."__afterword_cascades" SET cells = 'new' WHERE capture = -3265937679168596351 AND index_id = 1 AND row_id = 'a' AND cells = 'old'
+
 -- log sets: store_sets
 INSERT INTO "app"."__afterword_log_sets" (capture, id, commit_lsn, first_event, last_event, row_count, created_us, expires_us, release_us, key_word, key_bits, state, requester, tenant, txid, tags, roles, details) SELECT c0, c1, c2, c3, c4, c5, c6, c7, c8, c9, c10, c11, c12, c13, c14, c15, c16, c17 FROM (SELECT j.c0 AS c0, j.c1 AS c1, j.c2 AS c2, j.c3 AS c3, j.c4 AS c4, j.c5 AS c5, j.c6 AS c6, j.c7 AS c7, j.c8 AS c8, j.c9 AS c9, j.c10 AS c10, j.c11 AS c11, j.c12 AS c12, j.c13 AS c13, j.c14 AS c14, j.c15 AS c15, j.c16 AS c16, j.c17 AS c17, j.n FROM (SELECT c0, c1, c2, c3, c4, c5, c6, c7, c8, c9, c10, c11, c12, c13, c14, c15, c16, c17, n FROM JSON_TABLE('[{"c0":"-3265937679168596351","c1":"0","c2":"0","c3":"0","c4":"0","c5":"0","c6":"0","c7":"0","c11":"","c15":"","c16":"","c17":"{\\"revision\\":0,\\"tables\\":[],\\"rules\\":{\\"undo_roles\\":[]}}"}]', '$[*]' COLUMNS (n FOR ORDINALITY, c0 bigint PATH '$.c0', c1 bigint PATH '$.c1', c2 bigint PATH '$.c2', c3 bigint PATH '$.c3', c4 bigint PATH '$.c4', c5 bigint PATH '$.c5', c6 bigint PATH '$.c6', c7 bigint PATH '$.c7', c8 bigint PATH '$.c8', c9 bigint PATH '$.c9', c10 bigint PATH '$.c10', c11 longtext CHARACTER SET utf8mb4 COLLATE utf8mb4_bin PATH '$.c11', c12 longtext CHARACTER SET utf8mb4 COLLATE utf8mb4_bin PATH '$.c12', c13 longtext CHARACTER SET utf8mb4 COLLATE utf8mb4_bin PATH '$.c13', c14 longtext CHARACTER SET utf8mb4 COLLATE utf8mb4_bin PATH '$.c14', c15 longtext CHARACTER SET utf8mb4 COLLATE utf8mb4_bin PATH '$.c15', c16 longtext CHARACTER SET utf8mb4 COLLATE utf8mb4_bin PATH '$.c16', c17 longtext CHARACTER SET utf8mb4 COLLATE utf8mb4_bin PATH '$.c17')) u WHERE 1 = 1) j WHERE 1 = 1) m WHERE 1 = 1 ON DUPLICATE KEY UPDATE last_event = VALUES(last_event), row_count = VALUES(row_count), expires_us = VALUES(expires_us), release_us = VALUES(release_us), state = VALUES(state), tags = VALUES(tags), roles = VALUES(roles), details = VALUES(details)
 

@@ -478,6 +478,30 @@ SELECT index_id, row_id FROM "app"."__afterword_cascades" t WHERE capture = -326
 -- cascade indexes: delete_index_entries_through
 DELETE FROM "app"."__afterword_cascades" WHERE capture = -3265937679168596351 AND index_id = $1 AND row_id <= $2::text
 
+-- rewrites: lock_block
+SELECT kept_ms FROM "app"."__afterword_journal" t WHERE capture = 3 AND last_id = $1 AND part = 0 FOR NO KEY UPDATE OF t
+
+-- rewrites: update_first_part
+UPDATE "app"."__afterword_journal" SET events = $1::text WHERE capture = 3 AND last_id = $2 AND part = 0
+
+-- rewrites: delete_later_parts
+DELETE FROM "app"."__afterword_journal" WHERE capture = 3 AND last_id = $1 AND part > 0
+
+-- rewrites: parked_events_after
+SELECT id, event FROM "app"."__afterword_spool" t WHERE aggregate = $1::text AND id > $2 ORDER BY aggregate, id LIMIT 100
+
+-- rewrites: lock_parked_events
+SELECT id, event FROM "app"."__afterword_spool" AS t WHERE t.id = ANY($1) ORDER BY t.id FOR NO KEY UPDATE OF t
+
+-- rewrites: update_parked_event
+UPDATE "app"."__afterword_spool" SET event = $1::text WHERE id = $2
+
+-- rewrites: index_entries_after
+SELECT row_id, cells FROM "app"."__afterword_cascades" t WHERE capture = -3265937679168596351 AND index_id = $1 AND row_id > $2::text AND cells IS NOT NULL ORDER BY capture, index_id, row_id LIMIT 100
+
+-- rewrites: update_index_entry
+UPDATE "app"."__afterword_cascades" SET cells = $1::text WHERE capture = -3265937679168596351 AND index_id = $2 AND row_id = $3::text AND cells = $4::text
+
 -- log sets: store_sets
 INSERT INTO "app"."__afterword_log_sets" (capture, id, commit_lsn, first_event, last_event, row_count, created_us, expires_us, release_us, key_word, key_bits, state, requester, tenant, txid, tags, roles, details) SELECT c0, c1, c2, c3, c4, c5, c6, c7, c8, c9, c10, c11, c12, c13, c14, c15, c16, c17 FROM (SELECT c0::int8 AS c0, c1::int8 AS c1, c2::int8 AS c2, c3::int8 AS c3, c4::int8 AS c4, c5::int8 AS c5, c6::int8 AS c6, c7::int8 AS c7, c8::int8 AS c8, c9::int8 AS c9, c10::int8 AS c10, c11::text AS c11, c12::text AS c12, c13::text AS c13, c14::text AS c14, c15::text AS c15, c16::text AS c16, c17::text AS c17, n FROM unnest($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18) WITH ORDINALITY AS u(c0, c1, c2, c3, c4, c5, c6, c7, c8, c9, c10, c11, c12, c13, c14, c15, c16, c17, n)) m WHERE 1 = 1 ON CONFLICT (capture, id) DO UPDATE SET last_event = excluded.last_event, row_count = excluded.row_count, expires_us = excluded.expires_us, release_us = excluded.release_us, state = excluded.state, tags = excluded.tags, roles = excluded.roles, details = excluded.details
 

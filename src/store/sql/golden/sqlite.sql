@@ -475,6 +475,30 @@ SELECT index_id, row_id FROM "__afterword_cascades" t WHERE capture = -326593767
 -- cascade indexes: delete_index_entries_through
 DELETE FROM "__afterword_cascades" WHERE capture = -3265937679168596351 AND index_id = ?1 AND row_id <= ?2
 
+-- rewrites: lock_block
+SELECT kept_ms FROM "__afterword_journal" t WHERE capture = 3 AND last_id = ?1 AND part = 0
+
+-- rewrites: update_first_part
+UPDATE "__afterword_journal" SET events = ?1 WHERE capture = 3 AND last_id = ?2 AND part = 0
+
+-- rewrites: delete_later_parts
+DELETE FROM "__afterword_journal" WHERE capture = 3 AND last_id = ?1 AND part > 0
+
+-- rewrites: parked_events_after
+SELECT id, event FROM "__afterword_spool" t WHERE aggregate = ?1 AND id > ?2 ORDER BY aggregate, id LIMIT 100
+
+-- rewrites: lock_parked_events
+SELECT id, event FROM "__afterword_spool" AS t WHERE t.id IN (SELECT value FROM json_each(?1)) ORDER BY t.id
+
+-- rewrites: update_parked_event
+UPDATE "__afterword_spool" SET event = ?1 WHERE id = ?2
+
+-- rewrites: index_entries_after
+SELECT row_id, cells FROM "__afterword_cascades" t WHERE capture = -3265937679168596351 AND index_id = ?1 AND row_id > ?2 AND cells IS NOT NULL ORDER BY capture, index_id, row_id LIMIT 100
+
+-- rewrites: update_index_entry
+UPDATE "__afterword_cascades" SET cells = ?1 WHERE capture = -3265937679168596351 AND index_id = ?2 AND row_id = ?3 AND cells = ?4
+
 -- log sets: store_sets
 INSERT INTO "__afterword_log_sets" (capture, id, commit_lsn, first_event, last_event, row_count, created_us, expires_us, release_us, key_word, key_bits, state, requester, tenant, txid, tags, roles, details) SELECT c0, c1, c2, c3, c4, c5, c6, c7, c8, c9, c10, c11, c12, c13, c14, c15, c16, c17 FROM (SELECT value ->> 0 AS c0, value ->> 1 AS c1, value ->> 2 AS c2, value ->> 3 AS c3, value ->> 4 AS c4, value ->> 5 AS c5, value ->> 6 AS c6, value ->> 7 AS c7, value ->> 8 AS c8, value ->> 9 AS c9, value ->> 10 AS c10, value ->> 11 AS c11, value ->> 12 AS c12, value ->> 13 AS c13, value ->> 14 AS c14, value ->> 15 AS c15, value ->> 16 AS c16, value ->> 17 AS c17, key + 1 AS n FROM json_each(?1) LIMIT -1 OFFSET 0) m WHERE 1 = 1 ON CONFLICT (capture, id) DO UPDATE SET last_event = excluded.last_event, row_count = excluded.row_count, expires_us = excluded.expires_us, release_us = excluded.release_us, state = excluded.state, tags = excluded.tags, roles = excluded.roles, details = excluded.details
 

@@ -694,6 +694,46 @@ DELETE FROM "app"."__afterword_cascades" WHERE capture = -3265937679168596351 AN
 -- @P1: Integer(1)
 -- @P2: Text("a")
 
+-- rewrites: lock_block
+SELECT kept_ms FROM "app"."__afterword_journal" t WITH (UPDLOCK, ROWLOCK) WHERE capture = 3 AND last_id = @P1 AND part = 0
+-- @P1: Integer(9)
+-- @P2: LockByWriting("UPDATE t SET \"first_id\" = t.\"first_id\" FROM \"app\".\"__afterword_journal\" t WHERE capture = 3 AND last_id = @P1 AND part = 0; ")
+
+-- rewrites: update_first_part
+UPDATE "app"."__afterword_journal" SET events = CAST(@P1 AS nvarchar(4000)) WHERE capture = 3 AND last_id = @P2 AND part = 0
+-- @P1: Text("AA")
+-- @P2: Integer(9)
+
+-- rewrites: delete_later_parts
+DELETE FROM "app"."__afterword_journal" WHERE capture = 3 AND last_id = @P1 AND part > 0
+-- @P1: Integer(9)
+
+-- rewrites: parked_events_after
+SELECT TOP (100) id, event FROM "app"."__afterword_spool" t WHERE aggregate = CAST(@P1 AS nvarchar(4000)) AND id > @P2 ORDER BY aggregate, id
+-- @P1: Text("orders")
+-- @P2: Integer(9)
+
+-- rewrites: lock_parked_events
+SELECT id, event FROM "app"."__afterword_spool" AS t WITH (FORCESEEK, UPDLOCK, ROWLOCK) WHERE t.id IN (SELECT CAST(j.value AS bigint) FROM OPENJSON(@P1) j) ORDER BY t.id
+-- @P1: Text("[1,2]")
+
+-- rewrites: update_parked_event
+UPDATE "app"."__afterword_spool" SET event = CAST(@P1 AS nvarchar(4000)) WHERE id = @P2
+-- @P1: Text("{}")
+-- @P2: Integer(1)
+
+-- rewrites: index_entries_after
+SELECT TOP (100) row_id, cells FROM "app"."__afterword_cascades" t WHERE capture = -3265937679168596351 AND index_id = @P1 AND row_id > CAST(@P2 AS nvarchar(4000)) AND cells IS NOT NULL ORDER BY capture, index_id, row_id
+-- @P1: Integer(1)
+-- @P2: Text("a")
+
+-- rewrites: update_index_entry
+UPDATE "app"."__afterword_cascades" SET cells = CAST(@P1 AS nvarchar(4000)) WHERE capture = -3265937679168596351 AND index_id = @P2 AND row_id = CAST(@P3 AS nvarchar(4000)) AND cells = CAST(@P4 AS nvarchar(4000))
+-- @P1: Text("new")
+-- @P2: Integer(1)
+-- @P3: Text("a")
+-- @P4: Text("old")
+
 -- log sets: store_sets
 UPDATE t SET last_event = excluded.last_event, row_count = excluded.row_count, expires_us = excluded.expires_us, release_us = excluded.release_us, state = excluded.state, tags = excluded.tags, roles = excluded.roles, details = excluded.details FROM "app"."__afterword_log_sets" AS t WITH (FORCESEEK), (SELECT c0, c1, c2, c3, c4, c5, c6, c7, c8, c9, c10, c11, c12, c13, c14, c15, c16, c17 FROM (SELECT CAST(j.c0 AS bigint) AS c0, CAST(j.c1 AS bigint) AS c1, CAST(j.c2 AS bigint) AS c2, CAST(j.c3 AS bigint) AS c3, CAST(j.c4 AS bigint) AS c4, CAST(j.c5 AS bigint) AS c5, CAST(j.c6 AS bigint) AS c6, CAST(j.c7 AS bigint) AS c7, CAST(j.c8 AS bigint) AS c8, CAST(j.c9 AS bigint) AS c9, CAST(j.c10 AS bigint) AS c10, CAST(j.c11 AS nvarchar(4000)) AS c11, CAST(j.c12 AS nvarchar(4000)) AS c12, CAST(j.c13 AS nvarchar(4000)) AS c13, CAST(j.c14 AS nvarchar(4000)) AS c14, CAST(j.c15 AS nvarchar(4000)) AS c15, CAST(j.c16 AS nvarchar(4000)) AS c16, CAST(j.c17 AS nvarchar(4000)) AS c17, j.n FROM (SELECT j.c0 AS c0, j.c1 AS c1, j.c2 AS c2, j.c3 AS c3, j.c4 AS c4, j.c5 AS c5, j.c6 AS c6, j.c7 AS c7, j.c8 AS c8, j.c9 AS c9, j.c10 AS c10, j.c11 AS c11, j.c12 AS c12, j.c13 AS c13, j.c14 AS c14, j.c15 AS c15, j.c16 AS c16, REPLACE(j.c17 COLLATE Latin1_General_BIN2, N'~q', NCHAR(34)) AS c17, j.n FROM OPENJSON(@P1) WITH (n int, c0 nvarchar(4000), c1 nvarchar(4000), c2 nvarchar(4000), c3 nvarchar(4000), c4 nvarchar(4000), c5 nvarchar(4000), c6 nvarchar(4000), c7 nvarchar(4000), c8 nvarchar(4000), c9 nvarchar(4000), c10 nvarchar(4000), c11 nvarchar(4000), c12 nvarchar(4000), c13 nvarchar(4000), c14 nvarchar(4000), c15 nvarchar(4000), c16 nvarchar(4000), c17 nvarchar(4000)) j) j) m) AS excluded (capture, id, commit_lsn, first_event, last_event, row_count, created_us, expires_us, release_us, key_word, key_bits, state, requester, tenant, txid, tags, roles, details) WHERE t.capture = excluded.capture AND t.id = excluded.id; INSERT INTO "app"."__afterword_log_sets" (capture, id, commit_lsn, first_event, last_event, row_count, created_us, expires_us, release_us, key_word, key_bits, state, requester, tenant, txid, tags, roles, details) SELECT capture, id, commit_lsn, first_event, last_event, row_count, created_us, expires_us, release_us, key_word, key_bits, state, requester, tenant, txid, tags, roles, details FROM (SELECT c0, c1, c2, c3, c4, c5, c6, c7, c8, c9, c10, c11, c12, c13, c14, c15, c16, c17 FROM (SELECT CAST(j.c0 AS bigint) AS c0, CAST(j.c1 AS bigint) AS c1, CAST(j.c2 AS bigint) AS c2, CAST(j.c3 AS bigint) AS c3, CAST(j.c4 AS bigint) AS c4, CAST(j.c5 AS bigint) AS c5, CAST(j.c6 AS bigint) AS c6, CAST(j.c7 AS bigint) AS c7, CAST(j.c8 AS bigint) AS c8, CAST(j.c9 AS bigint) AS c9, CAST(j.c10 AS bigint) AS c10, CAST(j.c11 AS nvarchar(4000)) AS c11, CAST(j.c12 AS nvarchar(4000)) AS c12, CAST(j.c13 AS nvarchar(4000)) AS c13, CAST(j.c14 AS nvarchar(4000)) AS c14, CAST(j.c15 AS nvarchar(4000)) AS c15, CAST(j.c16 AS nvarchar(4000)) AS c16, CAST(j.c17 AS nvarchar(4000)) AS c17, j.n FROM (SELECT j.c0 AS c0, j.c1 AS c1, j.c2 AS c2, j.c3 AS c3, j.c4 AS c4, j.c5 AS c5, j.c6 AS c6, j.c7 AS c7, j.c8 AS c8, j.c9 AS c9, j.c10 AS c10, j.c11 AS c11, j.c12 AS c12, j.c13 AS c13, j.c14 AS c14, j.c15 AS c15, j.c16 AS c16, REPLACE(j.c17 COLLATE Latin1_General_BIN2, N'~q', NCHAR(34)) AS c17, j.n FROM OPENJSON(@P1) WITH (n int, c0 nvarchar(4000), c1 nvarchar(4000), c2 nvarchar(4000), c3 nvarchar(4000), c4 nvarchar(4000), c5 nvarchar(4000), c6 nvarchar(4000), c7 nvarchar(4000), c8 nvarchar(4000), c9 nvarchar(4000), c10 nvarchar(4000), c11 nvarchar(4000), c12 nvarchar(4000), c13 nvarchar(4000), c14 nvarchar(4000), c15 nvarchar(4000), c16 nvarchar(4000), c17 nvarchar(4000)) j) j) m) AS excluded (capture, id, commit_lsn, first_event, last_event, row_count, created_us, expires_us, release_us, key_word, key_bits, state, requester, tenant, txid, tags, roles, details) WHERE NOT EXISTS (SELECT 1 FROM "app"."__afterword_log_sets" AS t WITH (FORCESEEK) WHERE t.capture = excluded.capture AND t.id = excluded.id)
 -- @P1: Text("[{\"n\":\"1\",\"c0\":\"-3265937679168596351\",\"c1\":\"0\",\"c2\":\"0\",\"c3\":\"0\",\"c4\":\"0\",\"c5\":\"0\",\"c6\":\"0\",\"c7\":\"0\",\"c11\":\"\",\"c15\":\"\",\"c16\":\"\",\"c17\":\"{~qrevision~q:0,~qtables~q:[],~qrules~q:{~qundo_roles~q:[]}}\"}]")

@@ -437,7 +437,7 @@ impl<D: Dialect> TableSql<D> {
 
 // The cascade indexes. An entry has one row for each of its parents, and only the first row has its values.
 impl<D: Dialect> TableSql<D> {
-    fn is_in_index(&self, params: &mut Vec<D::Param>, index: i64) -> String {
+    pub(super) fn is_in_index(&self, params: &mut Vec<D::Param>, index: i64) -> String {
         format!("capture = {} AND index_id = {}", self.capture_id(), D::integer(params, index))
     }
 

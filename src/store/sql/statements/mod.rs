@@ -16,6 +16,7 @@ mod marks;
 pub mod migration;
 pub mod relay;
 pub mod retention;
+mod rewrites;
 pub mod supersessions;
 mod table_sql;
 

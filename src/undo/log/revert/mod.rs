@@ -249,7 +249,7 @@ impl<'a> Run<'a> {
         // A row is restored through all of its deltas or not at all.
         for (row, rank) in loaded.contents.rows.iter_mut().zip(&loaded.ranks) {
             if let Ok(at) = loaded.unlocated_ranks.binary_search(rank) {
-                row.schema_conflict = Some(loaded.contents.unlocated[at].conflict.clone());
+                row.image_conflict = Some(loaded.contents.unlocated[at].conflict.clone());
             }
         }
         Ok(Some(loaded))

@@ -1,0 +1,167 @@
+//! Looks an erasure's rows up in their own tables: which of them still exist, and which rows reference them.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+
+use super::images::Image;
+use super::rows::{ErasedRows, Key, MAX_ROWS, key_columns, parse_subject};
+use super::scan::read;
+use super::{Eraser, ErasureRequest};
+use crate::db::{Filter, Matching, Select};
+use crate::error::{Code, Error, Result, excerpt};
+use crate::model::catalog::Column;
+use crate::model::{Table, TableId};
+use crate::problem::{quoted, suggest};
+use crate::value::json::ObjectWriter;
+use crate::value::{Kind, LazyJson, Row, Value};
+
+const KEYS_PER_QUERY: usize = 500;
+
+#[derive(Default)]
+pub struct LiveRows {
+    /// How many of the rows are in their tables, if only soft-deleted.
+    pub stored: u64,
+    /// Those that consumers should have, as `ErasedRows::identify` names them.
+    existing: HashSet<(TableId, Key)>,
+}
+
+impl LiveRows {
+    /// A relayed event is about no row, so no delete makes up for its loss.
+    pub fn exists(&self, table: &Table, key: &Key) -> bool {
+        let mut family = [&table.id].into_iter().chain(&table.ancestors).chain(&table.descendants);
+        table.relay.is_some() || family.any(|&id| self.existing.contains(&(id, key.clone())))
+    }
+}
+
+fn parse_value(column: &Column, text: &str) -> Result<Value> {
+    // SQLite stores a number as such in a column without a type, and finds it only as such.
+    if let Some(number) = text.parse().ok().filter(|_| column.kind == Kind::Untyped) {
+        return Ok(Value::Int(number));
+    }
+    let json = Value::text(text).to_json();
+    let input = LazyJson::parse(&json, 1).map_err(|_| Error::bad_input("the key is not valid text"))?;
+    Value::from_input(&input, &column.kind).map_err(|why| Error::bad_input(format!("`{}` {why}", column.name)))
+}
+
+/// Leaves out the keys that do not fit their columns, as after a change of type. No row has such a key.
+fn parse_keys(table: &Table, columns: &[usize], keys: &[Key]) -> Vec<Row> {
+    let parse =
+        |key: &Key| columns.iter().zip(key).map(|(&at, text)| parse_value(&table.columns[at], text).ok()).collect();
+    keys.iter().filter_map(parse).collect()
+}
+
+fn to_key(row: &[Value]) -> Option<Key> {
+    row.iter().map(|value| value.as_text().map(String::from)).collect()
+}
+
+impl<'a> Eraser<'a> {
+    /// Checks the request, and returns its one row.
+    pub(super) async fn named_row(&self, request: &ErasureRequest<'_>) -> Result<ErasedRows<'a>> {
+        let table = self.find_table(request.table)?;
+        let columns = key_columns(table);
+        let Some(mut key) = parse_subject(table, request.key) else {
+            let names = quoted(columns.iter().map(|&at| &table.columns[at].name));
+            let message = format!("the key of `{}` is {names}: join their values with `:`", table.aggregate);
+            return Err(Error::bad_input(message));
+        };
+        if table.relay.is_none() {
+            let parse = |(column, text): (&Column, &String)| {
+                parse_value(column, if column.kind == Kind::Text { text } else { text.trim() })
+            };
+            let typed = [table.columns_at(columns).into_iter().zip(&key).map(parse).collect::<Result<Row>>()?];
+            // The database may spell the key in another way than the operator.
+            let select = Select::matching(table, Matching::on(columns, &typed), Filter::EVERYTHING, columns);
+            let stored = read(self.database(), &select).await?.pop();
+            key = to_key(stored.as_ref().map_or(&typed[0], |(_, row)| row)).unwrap_or(key);
+        }
+        let mut rows = ErasedRows::new(&self.sources.settings.model, table, request.cascades);
+        rows.add(table, key).map(|()| rows)
+    }
+
+    fn find_table(&self, name: &str) -> Result<&'a Table> {
+        let model = &*self.sources.settings.model;
+        let Some(table) = model.find_table(name).or_else(|| model.find_table(name.trim())) else {
+            let qualified =
+                if name.contains('.') { name.to_owned() } else { format!("{}.{name}", model.default_schema) };
+            let hint = suggest(&qualified, model.tables.iter().map(|table| &*table.aggregate));
+            return Err(Error::new(Code::NotFound, format!("there is no table `{}`: {hint}", excerpt(name))));
+        };
+        let refusal = match &table.relay {
+            Some(_) if table.logged().is_none() => "is polled, and no copy of its rows is stored: delete them from it",
+            None if table.is_view => "is a view: name the table that has the row",
+            None if key_columns(table).is_empty() => "has no primary key",
+            _ => return Ok(table),
+        };
+        Err(Error::bad_input(format!("`{}` {refusal}", table.aggregate)))
+    }
+
+    /// With `--cascade`, this adds the rows that reference erased ones now, at any depth.
+    pub(super) async fn look_up(&self, rows: &mut ErasedRows<'a>) -> Result<LiveRows> {
+        let mut live = LiveRows::default();
+        let mut visited = 0;
+        while visited < rows.list.len() || !rows.new_references.is_empty() {
+            let mut by_table = BTreeMap::<TableId, (&Table, Vec<Key>)>::new();
+            for (table, key) in rows.list[visited..].iter().filter(|(it, _)| it.relay.is_none() && !it.is_inaccessible)
+            {
+                by_table.entry(table.id).or_insert((table, Vec::new())).1.push(key.clone());
+            }
+            visited = rows.list.len();
+            for (table, keys) in by_table.into_values() {
+                for keys in keys.chunks(KEYS_PER_QUERY) {
+                    self.read_rows(table, keys, rows, &mut live).await?;
+                }
+            }
+            self.add_children(rows).await?;
+        }
+        Ok(live)
+    }
+
+    async fn read_rows(
+        &self,
+        table: &Table,
+        keys: &[Key],
+        rows: &mut ErasedRows<'a>,
+        live: &mut LiveRows,
+    ) -> Result<()> {
+        let model = &self.sources.settings.model;
+        let key = key_columns(table);
+        let referenced = table.children.iter().flat_map(|&fk| &model.foreign_keys[fk].referenced);
+        let columns = BTreeSet::from_iter(key.iter().chain(referenced).chain(&table.guards.soft_delete).copied());
+        let columns = Vec::from_iter(columns);
+        let keys = parse_keys(table, key, keys);
+        let select = Select::matching(table, Matching::on(key, &keys), Filter::EVERYTHING, &columns);
+        for (_, cells) in read(self.database(), &select).await? {
+            let mut json = String::new();
+            let mut object = ObjectWriter::open(&mut json);
+            let mut row = vec![Value::Null; table.columns.len()];
+            for (&column, cell) in columns.iter().zip(cells) {
+                cell.write_json(object.member(&table.columns[column].name));
+                row[column] = cell;
+            }
+            object.close();
+            let image = [Image::Row(&json)];
+            rows.follow(&table.aggregate, &image)?;
+            live.stored += 1;
+            let found = rows.identify(&table.aggregate, &image).filter(|_| !table.guards.is_soft_deleted(&row));
+            live.existing.extend(found.map(|(_, key)| (table.id, key)));
+        }
+        Ok(())
+    }
+
+    async fn add_children(&self, rows: &mut ErasedRows<'a>) -> Result<()> {
+        let model = &*self.sources.settings.model;
+        for (id, values) in std::mem::take(&mut rows.new_references) {
+            let fk = &model.foreign_keys[id];
+            let child = &model.tables[fk.child];
+            for values in values.chunks(KEYS_PER_QUERY).filter(|_| !child.is_inaccessible) {
+                let values = parse_keys(&model.tables[fk.parent], &fk.referenced, values);
+                let matching = Matching::children(model, fk, &values);
+                let select = Select::matching(child, matching, Filter::EVERYTHING, key_columns(child));
+                let found = read(self.database(), &Select { max_rows: Some(MAX_ROWS + 1), ..select }).await?;
+                for key in found.iter().filter_map(|(_, row)| to_key(row)) {
+                    rows.add(child, key)?;
+                }
+            }
+        }
+        Ok(())
+    }
+}

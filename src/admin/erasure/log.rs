@@ -1,0 +1,141 @@
+//! Searches and rewrites what a log capture stores: the journal, the retry store, undos' restored rows, and the
+//! cascade indexes.
+
+use super::images::{Image, delta_images, payloads};
+use super::rows::ErasedRows;
+use super::{Eraser, StoreCounts, StoreKind};
+use crate::error::Result;
+use crate::event::Event;
+use crate::source::log::LogCapture;
+use crate::store::RestoredRow;
+
+/// The records that still have values.
+#[derive(Default)]
+pub struct FoundInLog {
+    /// Each event's id, with the last id of its block if it is in the journal. An event may be in both stores.
+    pub events: Vec<(i64, Option<i64>)>,
+    /// The last ids of the blocks in which only deltas may have values.
+    blocks_with_deltas: Vec<i64>,
+    restored_blocks: Vec<i64>,
+    has_index_entries: bool,
+}
+
+fn restored_images(row: &RestoredRow) -> Vec<Image<'_>> {
+    let originals = row.events.iter().flat_map(|it| [Some(&it.original.payload), it.original.previous.as_ref()]);
+    let all = [Some(&row.key), row.payload.as_ref()].into_iter().chain(originals);
+    all.flatten().map(|text| Image::Payload(text)).collect()
+}
+
+fn erase_restored_row(rows: &ErasedRows, row: &mut RestoredRow) {
+    let Some((layout, _)) = rows.identify_subject(&row.table, &row.subject) else { return };
+    let erase = |payload: &mut String| *payload = layout.erase(Image::Payload(payload), None);
+    row.payload.iter_mut().for_each(erase);
+    row.fields.clear();
+    for event in &mut row.events {
+        erase(&mut event.original.payload);
+        event.original.previous = None;
+    }
+}
+
+/// Returns whether the event has values of an erased row, and whether its delta has.
+fn inspect(rows: &mut ErasedRows, event: &Event) -> Result<[bool; 2]> {
+    if event.relayed.is_none() {
+        rows.follow(&event.aggregate, &[payloads(event), delta_images(event)].concat())?;
+    }
+    let Some((layout, _)) = rows.identify_event(event) else { return Ok([false; 2]) };
+    Ok([layout.event_has_values(event), layout.has_values(&delta_images(event))])
+}
+
+impl Eraser<'_> {
+    /// The log's tables are searched even if no rule reads the log any more.
+    fn log(&self) -> Option<&LogCapture> {
+        self.sources.any_log.as_deref().filter(|log| log.has_system_tables)
+    }
+
+    /// The journal comes first: its events can be parked and then pruned, but never move the other way.
+    pub(super) async fn search_log(&self, rows: &mut ErasedRows<'_>, counts: &mut StoreCounts) -> Result<FoundInLog> {
+        let mut found = FoundInLog::default();
+        let Some(log) = self.log() else { return Ok(found) };
+        let stores = &log.stores.rewrites;
+
+        let mut after = i64::MIN;
+        while let events @ [.., last] = &stores.block_after(after).await?[..] {
+            after = last.id;
+            for event in events {
+                let [in_event, in_delta] = inspect(rows, event)?;
+                found.events.extend(in_event.then_some((event.id, Some(after))));
+                found.blocks_with_deltas.extend(in_delta.then_some(after));
+                counts.add(StoreKind::Journal, in_event.into());
+                counts.add(StoreKind::ChangeSets, in_delta.into());
+            }
+        }
+
+        for table in rows.table_names() {
+            let mut after = i64::MIN;
+            while let events @ [.., last] = &stores.parked_after(&table, after).await?[..] {
+                after = last.id;
+                for event in events {
+                    let [in_event, _] = inspect(rows, event)?;
+                    found.events.extend(in_event.then_some((event.id, None)));
+                    counts.add(StoreKind::RetryStore, in_event.into());
+                }
+            }
+        }
+
+        let mut after = i64::MIN;
+        while let Some((block, restored)) = stores.restored_rows_after(after).await? {
+            after = block;
+            for row in &restored {
+                let images = restored_images(row);
+                rows.follow(&row.table, &images)?;
+                if rows.identify_subject(&row.table, &row.subject).is_some_and(|(it, _)| it.has_values(&images)) {
+                    found.restored_blocks.push(block);
+                    counts.add(StoreKind::ChangeSets, 1);
+                }
+            }
+        }
+        found.restored_blocks.dedup();
+
+        let entries = self.find_indexed_values(log, rows, false).await?;
+        counts.add(StoreKind::CascadeIndexes, entries as usize);
+        found.has_index_entries = entries > 0;
+        Ok(found)
+    }
+
+    async fn find_indexed_values(&self, log: &LogCapture, rows: &ErasedRows<'_>, should_erase: bool) -> Result<u64> {
+        let is_erased = |table: &str, row: &str| rows.identify(table, &[Image::Row(row)]).is_some();
+        log.find_indexed_values(&self.sources.settings, &rows.table_names(), should_erase, is_erased).await
+    }
+
+    /// Rewrites the events wherever they are now, and these further blocks of the journal.
+    pub(super) async fn rewrite_log_events(
+        &self,
+        rows: &ErasedRows<'_>,
+        events: &[(i64, Option<i64>)],
+        blocks: &[i64],
+    ) -> Result<()> {
+        let Some(log) = self.log() else { return Ok(()) };
+        let erase = &|event: &mut Event| {
+            if let Some((layout, _)) = rows.identify_event(event) {
+                layout.erase_event(event, &self.sources.settings);
+            }
+        };
+        let blocks = events.iter().filter_map(|(_, block)| *block).chain(blocks.iter().copied());
+        for block in std::collections::BTreeSet::from_iter(blocks) {
+            log.stores.rewrites.rewrite_block(block, erase).await?;
+        }
+        log.stores.rewrites.rewrite_parked(&Vec::from_iter(events.iter().map(|(id, _)| *id)), erase).await
+    }
+
+    pub(super) async fn rewrite_log(&self, rows: &ErasedRows<'_>, found: &FoundInLog) -> Result<()> {
+        let Some(log) = self.log() else { return Ok(()) };
+        self.rewrite_log_events(rows, &found.events, &found.blocks_with_deltas).await?;
+        for &block in &found.restored_blocks {
+            log.stores.rewrites.rewrite_restored_rows(block, &|row| erase_restored_row(rows, row)).await?;
+        }
+        if found.has_index_entries {
+            self.find_indexed_values(log, rows, true).await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,146 @@
+//! The record of each erasure: who erased which rows, and when.
+//!
+//! It is written before anything is erased. The rows of an interrupted `--cascade` are found again through it, since
+//! the foreign keys that led to them may be gone.
+
+use jiff::Timestamp;
+use serde::Serialize;
+
+use super::rows::{ErasedRows, parse_subject, subject};
+use super::scan::{read, scan};
+use super::{ErasureRequest, StoreCounts};
+use crate::db::{Access, Comparison, Database, Deadline, Filter, Page, RowSource, Select, Sort};
+use crate::error::{Error, Result};
+use crate::model::catalog::Table;
+use crate::model::system_tables::erasures::{COUNTS, ERASED_BY, FINISHED, KEY, NUMBER, STARTED, TABLE};
+use crate::value::{Row, Value};
+
+const ROWS_PER_INSERT: usize = 1000;
+
+#[derive(Clone, Copy)]
+pub struct ErasureRecords<'a> {
+    pub table: &'a Table,
+    pub database: &'a dyn Database,
+}
+
+#[derive(Serialize)]
+pub struct ErasureRecord {
+    pub started_at: Option<String>,
+    /// `None` if it was interrupted, or is running.
+    pub finished_at: Option<String>,
+    pub table: String,
+    pub key: String,
+    pub by: String,
+    /// The `StoreCounts`.
+    pub stores: serde_json::Value,
+}
+
+/// The record of the erasure that is running.
+pub struct OpenRecord<'a> {
+    records: ErasureRecords<'a>,
+    user: &'a str,
+    started: i64,
+    /// The unfinished erasures of the same row, which this one completes.
+    interrupted: Vec<i64>,
+    stored_rows: usize,
+}
+
+fn equals(column: usize, value: Value) -> Filter {
+    Filter::Compare(column, Comparison::Equal, value)
+}
+
+impl<'a> ErasureRecords<'a> {
+    /// Returns the latest erasures, newest first.
+    pub async fn list(&self, limit: usize) -> Result<Vec<ErasureRecord>> {
+        let rows = self.named_rows(Filter::EVERYTHING.clone(), limit).await?;
+        let record = |row: Row| {
+            let time = |at: usize| Some(format!("{:.0}", Timestamp::from_microsecond(row[at].as_int()?).ok()?));
+            let [table, key, by, counts] =
+                [TABLE, KEY, ERASED_BY, COUNTS].map(|at| row[at].as_text().unwrap_or_default().into_owned());
+            let stores = serde_json::from_str(&counts).unwrap_or_default();
+            ErasureRecord { started_at: time(STARTED), finished_at: time(FINISHED), table, key, by, stores }
+        };
+        Ok(rows.into_iter().map(record).collect())
+    }
+
+    async fn named_rows(&self, filter: Filter, limit: usize) -> Result<Vec<Row>> {
+        let filter = &Filter::All(vec![equals(NUMBER, Value::Int(0)), filter]);
+        let select = Select {
+            source: RowSource { table: self.table, matching: None, filter },
+            columns: &Vec::from_iter(0..=COUNTS),
+            sort: &[Sort { column: STARTED, is_descending: true }],
+            page: Some(Page { limit, offset: 0 }),
+            max_rows: None,
+            max_bytes: usize::MAX,
+            lock: None,
+        };
+        Ok(read(self.database, &select).await?.into_iter().map(|(_, row)| row).collect())
+    }
+
+    /// Adds to `rows` those of interrupted erasures of the same row. Writes nothing.
+    pub(super) async fn prepare(
+        self,
+        rows: &mut ErasedRows<'_>,
+        request: &ErasureRequest<'a>,
+    ) -> Result<OpenRecord<'a>> {
+        let mut interrupted = Vec::new();
+        for record in self.named_rows(Filter::IsNull(FINISHED), ROWS_PER_INSERT).await? {
+            let [table, key] = [TABLE, KEY].map(|at| record[at].as_text().unwrap_or_default());
+            let is_named = rows.identify_subject(&table, &key).is_some();
+            interrupted.extend(record[STARTED].as_int().filter(|_| is_named));
+        }
+        let mut completed = Vec::new();
+        for started in interrupted {
+            let mut is_covered = true;
+            scan(self.database, self.table, KEY + 1, equals(STARTED, Value::Int(started)), |record| {
+                let [name, key] = [TABLE, KEY].map(|at| record[at].as_text().unwrap_or_default());
+                let table = rows.tables().find(|table| table.all_names().any(|it| it == name));
+                match table.and_then(|table| Some((table, parse_subject(table, &key)?))).filter(|_| request.cascades) {
+                    Some((table, key)) => rows.add(table, key)?,
+                    None => is_covered &= record[NUMBER] == Value::Int(0),
+                }
+                Ok(())
+            })
+            .await?;
+            completed.extend(is_covered.then_some(started));
+        }
+        let started = Timestamp::now().as_microsecond();
+        Ok(OpenRecord { records: self, user: request.user, started, interrupted: completed, stored_rows: 0 })
+    }
+}
+
+impl OpenRecord<'_> {
+    /// Stores those of the rows that the record does not have yet.
+    pub async fn add_rows(&mut self, rows: &ErasedRows<'_>) -> Result<()> {
+        let ErasureRecords { table, database } = self.records;
+        for chunk in rows.list[self.stored_rows..].chunks(ROWS_PER_INSERT) {
+            let record = |((table, key), number): (&(&crate::model::Table, _), i64)| {
+                let user = Value::optional_text((number == 0).then_some(self.user));
+                vec![
+                    Value::Int(self.started),
+                    Value::Int(number),
+                    Value::text(&*table.aggregate),
+                    Value::text(subject(key)),
+                    user,
+                ]
+            };
+            let records = Vec::from_iter(chunk.iter().zip(self.stored_rows as i64..).map(record));
+            let mut writing = database.begin(Access::Write, Deadline::distant()).await?;
+            let inserted = writing.insert(table, &[STARTED, NUMBER, TABLE, KEY, ERASED_BY], &records, &[]).await;
+            writing.finish(inserted).await?;
+            self.stored_rows += chunk.len();
+        }
+        Ok(())
+    }
+
+    pub async fn finish(self, counts: &StoreCounts) -> Result<()> {
+        let counts = Value::text(serde_json::to_string(counts).map_err(Error::internal)?);
+        let now = Timestamp::now().as_microsecond();
+        let all = self.interrupted.iter().map(|&started| (started, Value::Null)).chain([(self.started, counts)]);
+        let updates =
+            Vec::from_iter(all.map(|(id, counts)| vec![Value::Int(id), Value::Int(0), Value::Int(now), counts]));
+        let mut writing = self.records.database.begin(Access::Write, Deadline::distant()).await?;
+        let updated = writing.update(self.records.table, &[FINISHED, COUNTS], &updates).await;
+        writing.finish(updated).await
+    }
+}

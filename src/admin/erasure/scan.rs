@@ -1,0 +1,49 @@
+//! Reads a system table in pages of bounded size, each in a statement of its own, so that it locks nothing.
+
+use crate::db::{Access, Comparison, Database, Deadline, Filter, Page, RowSource, Select, Sort};
+use crate::error::Result;
+use crate::model::catalog::Table;
+use crate::value::{Row, pick};
+
+const ROWS_PER_PAGE: usize = 2000;
+pub const BYTES_PER_PAGE: usize = 4 << 20;
+
+pub async fn read(database: &dyn Database, select: &Select<'_>) -> Result<Vec<(usize, Row)>> {
+    let mut reading = database.begin(Access::SingleRead, Deadline::distant()).await?;
+    let found = reading.select(select).await;
+    reading.finish(found).await
+}
+
+/// Visits the rows that pass the filter, in the order of the table's key. Each has the table's first `width` columns,
+/// which must include the key.
+pub async fn scan(
+    database: &dyn Database,
+    table: &Table,
+    width: usize,
+    filter: Filter,
+    mut visit: impl FnMut(Row) -> Result<()>,
+) -> Result<()> {
+    let columns = &Vec::from_iter(0..width);
+    let sort = &Vec::from_iter(table.key.iter().map(|&column| Sort { column, is_descending: false }));
+    let page = Some(Page { limit: ROWS_PER_PAGE, offset: 0 });
+    let mut remaining = filter.clone();
+    loop {
+        let source = RowSource { table, matching: None, filter: &remaining };
+        let select = Select { source, columns, sort, page, max_rows: None, max_bytes: BYTES_PER_PAGE, lock: None };
+        let rows = read(database, &select).await?;
+        let Some((_, last)) = rows.last() else { return Ok(()) };
+        remaining = Filter::All(vec![is_after(&table.key, &pick(last, &table.key)), filter.clone()]);
+        for (_, row) in rows {
+            visit(row)?;
+        }
+    }
+}
+
+fn is_after(columns: &[usize], key: &[crate::value::Value]) -> Filter {
+    let compare = |comparison| Filter::Compare(columns[0], comparison, key[0].clone());
+    if columns.len() == 1 {
+        return compare(Comparison::Greater);
+    }
+    let is_later = Filter::Any(vec![compare(Comparison::Greater), is_after(&columns[1..], &key[1..])]);
+    Filter::All(vec![compare(Comparison::AtLeast), is_later])
+}

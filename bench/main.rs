@@ -9,12 +9,12 @@ use anyhow::{Result, ensure};
 
 use harness::{Engine, Setup};
 use workloads::{
-    aged, any_writer, batch, binlog, brokers, change_sets, console, delivery, drain, growth, latency, log, outage,
-    reads, sinks, snapshot, writes,
+    aged, any_writer, batch, binlog, brokers, change_sets, console, delivery, drain, erasure, growth, latency, log,
+    outage, reads, sinks, snapshot, writes,
 };
 
 const WORKLOADS: &str = "writes batch reads drain webhook nats kafka log snapshot latency growth aged sets faults \
-    outage wide instances sinks large console idle journal undo hold find";
+    outage wide instances sinks large console idle journal undo hold find erase";
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
@@ -69,6 +69,7 @@ async fn measure(workload: &str, setup: &Setup) -> Result<()> {
         ("undo", Engine::Postgres) => any_writer::undo().await,
         ("hold", Engine::Postgres) => any_writer::hold_over().await,
         ("find", Engine::Postgres) => any_writer::find().await,
+        ("erase", Engine::Postgres) => erasure::measure().await,
         ("idle", Engine::Postgres) => aged::idle(setup).await,
         _ => Ok(()),
     }

@@ -48,9 +48,7 @@ impl Meter {
 
     pub fn sample_of(&self, process: &Process, count: usize) -> Result<Sample> {
         let sample = self.sample(count)?;
-        let status = std::fs::read_to_string(format!("/proc/{}/status", process.id()))?;
-        let kibibytes = status.split_once("VmHWM:").and_then(|(_, rest)| rest.split_whitespace().next());
-        let peak_mebibytes = kibibytes.context("the process has ended")?.parse::<f64>()? / 1024.0;
+        let peak_mebibytes = process.peak_mebibytes()?;
         let micros = micros_per_item(processor_time(process.id())? - self.process, count);
         Ok(Sample { process: Some(Usage { micros, peak_mebibytes }), ..sample })
     }

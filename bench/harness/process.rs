@@ -39,6 +39,17 @@ impl Process {
         self.child.id()
     }
 
+    pub fn is_running(&mut self) -> Result<bool> {
+        Ok(self.child.try_wait()?.is_none())
+    }
+
+    /// Returns the peak resident memory so far.
+    pub fn peak_mebibytes(&self) -> Result<f64> {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.id()))?;
+        let kibibytes = status.split_once("VmHWM:").and_then(|(_, rest)| rest.split_whitespace().next());
+        Ok(kibibytes.context("the process has ended")?.parse::<f64>()? / 1024.0)
+    }
+
     /// Waits for a log line that contains `words`, and returns the rest of that line.
     pub fn await_log(&mut self, words: &str) -> Result<String> {
         let started = Instant::now();

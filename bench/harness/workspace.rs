@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
 
-use super::{Meter, Sample, Server, TIMEOUT, output_of};
+use super::{Meter, Process, Sample, Server, TIMEOUT, output_of};
 
 pub const CONNECTIONS: usize = 32;
 pub const JWT_SECRET: &str = "a secret that only this benchmark uses";
@@ -60,6 +60,10 @@ impl Workspace {
             self.url
         );
         Ok(std::fs::write(self.path("afterword.toml"), config)?)
+    }
+
+    pub fn start(&self, arguments: &[&str]) -> Result<Process> {
+        Process::start(&mut self.afterword(arguments))
     }
 
     pub fn serve(&self, settings: &str) -> Result<Server> {

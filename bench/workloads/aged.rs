@@ -1,6 +1,6 @@
 //! Idle CPU use and write-to-delivery time, with an outbox that contains millions of dispatched events.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
@@ -26,8 +26,8 @@ pub async fn measure(aged: &Setup) -> Result<()> {
     age(aged).await?;
     let servers = [new.serve(FILE_SINK)?, aged.serve(FILE_SINK)?];
     compare("Write to arrival, after five million events", async || {
-        let empty = Baseline::new("An empty outbox", round_trips(&new, &servers[0]).await?, None);
-        Ok((vec![empty], round_trips(aged, &servers[1]).await?))
+        let empty = Baseline::new("An empty outbox", checked_round_trips(&new, &servers[0]).await?, None);
+        Ok((vec![empty], checked_round_trips(aged, &servers[1]).await?))
     })
     .await
 }
@@ -50,21 +50,33 @@ pub async fn idle(setup: &Setup) -> Result<()> {
     Ok(())
 }
 
-/// Writes one row at a time. The rate is the inverse of the mean time from a request to its line in the file.
-async fn round_trips(setup: &Setup, server: &Server) -> Result<Sample> {
+async fn checked_round_trips(setup: &Setup, server: &Server) -> Result<Sample> {
     std::fs::write(setup.path(EVENTS_FILE), "")?;
+    let (sample, _) = round_trips(setup, server, |count| Ok(count < EVENTS)).await?;
+    setup.await_delivery().await?;
+    setup.check_delivered(EVENTS, "/id").map(|()| sample)
+}
+
+/// Writes one row at a time, while `goes_on` says so of their number. The rate is the inverse of the mean time from a
+/// request to its line in the file. Also returns the longest such time.
+pub async fn round_trips(
+    setup: &Setup,
+    server: &Server,
+    mut goes_on: impl FnMut(usize) -> Result<bool>,
+) -> Result<(Sample, Duration)> {
     let length = || std::fs::metadata(setup.path(EVENTS_FILE)).map(|file| file.len());
     let mut client = Client::connect(server).await?;
     let meter = Meter::start_on(&server.process)?;
-    for _ in 0..EVENTS {
-        let before = length()?;
+    let (mut count, mut longest) = (0, Duration::ZERO);
+    while goes_on(count)? {
+        let (before, started) = (length()?, Instant::now());
         client.send(INSERT.query, &order(1)).await?;
         while length()? == before {
-            ensure!(meter.elapsed() < Duration::from_mins(2), "an event did not arrive");
+            ensure!(started.elapsed() < Duration::from_mins(2), "an event did not arrive");
             std::thread::sleep(Duration::from_micros(100));
         }
+        count += 1;
+        longest = longest.max(started.elapsed());
     }
-    let sample = meter.sample_of(&server.process, EVENTS)?;
-    setup.await_delivery().await?;
-    setup.check_delivered(EVENTS, "/id").map(|()| sample)
+    Ok((meter.sample_of(&server.process, count)?, longest))
 }

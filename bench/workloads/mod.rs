@@ -9,6 +9,7 @@ pub mod change_sets;
 pub mod console;
 pub mod delivery;
 pub mod drain;
+pub mod erasure;
 pub mod growth;
 pub mod latency;
 mod load;

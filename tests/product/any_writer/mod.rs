@@ -2,6 +2,7 @@
 
 mod access;
 mod context;
+mod erasure;
 mod finding;
 mod holds;
 mod kills;

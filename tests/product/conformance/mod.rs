@@ -8,6 +8,7 @@ mod cascades;
 mod child_tables;
 pub mod delivery;
 mod encryption;
+pub mod erasure;
 mod event_states;
 mod events;
 mod generated_columns;

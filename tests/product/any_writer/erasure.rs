@@ -1,0 +1,120 @@
+//! `afterword erase`, for what the log capture stores.
+
+use super::*;
+use crate::conformance::captures::await_sink;
+use crate::conformance::delivery::second_sink;
+use crate::conformance::erasure::{PEOPLE, erase, tables_containing};
+use crate::support::{Database, Receiver, assert_contains};
+
+on_every_log!(
+    the_journal_and_the_retry_store_keep_no_erased_value,
+    an_erasure_waits_for_the_log_but_not_for_a_slow_sink,
+    a_relayed_event_is_erased_by_its_key,
+);
+
+async fn the_journal_and_the_retry_store_keep_no_erased_value(engine: Engine) {
+    let lagging = Receiver::start();
+    let rules = format!("{UNDOABLE} * {{ event-previous: enabled; history: enabled }} notes {{ hold-over: 1 }}");
+    let project = project(engine, PEOPLE, &rules).await.with(&second_sink(&lagging));
+    let app = project.with("log.retain = '1h'\ndispatch.max-attempts = 1").serve().await;
+    app.await_log_read().await;
+    commit(&app, "INSERT INTO customers (id, name) VALUES (7, 'Secret One'), (8, 'Public')").await;
+    commit(&app, "INSERT INTO orders (id, customer_id, address) VALUES (1, 7, 'Secret Street'), (2, 8, 'Old Lane')")
+        .await;
+    commit(&app, "INSERT INTO notes (id, order_id, body) VALUES (1, 1, 'Secret'), (2, 2, 'Public')").await;
+    let renaming = commit(&app, "UPDATE customers SET name = 'Secret Two' WHERE id = 7").await;
+    app.logged_events().await;
+    assert_eq!(undo(&app, &renaming).await["undoneRows"], 1);
+    app.logged_events().await;
+    lagging.take_accepted();
+
+    // One event is dead, one is too large for the retry store and for one part of a block, and two are held.
+    app.succeed(&["sinks", "pause", "second"]);
+    app.receiver.refuse(400, |request| request.body.contains("Secret"));
+    let large = String::from_iter(std::iter::repeat_with(fastrand::alphanumeric).take(1 << 20));
+    commit(&app, "UPDATE customers SET name = 'Secret Three' WHERE id = 7").await;
+    commit(&app, &format!("UPDATE orders SET address = 'Secret {large}' WHERE id = 1")).await;
+    let held = commit(&app, "UPDATE notes SET body = body || ' again'").await;
+    app.await_dead(2).await;
+    let holders = tables_containing(&app.db, "Secret").await.join(" ");
+    assert_contains(&holders, &["__afterword_journal", "__afterword_spool", "__history"]);
+    assert_contains(&app.fail(&["erase", "--table", "customers", "--key", "7", "--cascade"]), &["3 events"]);
+
+    // A cascade index has the values of rows that exist.
+    let report = erase(&app, "--table orders --key 2");
+    assert_eq!(report["stores"]["cascade-indexes"].is_number(), holders.contains("cascades"), "{report}");
+    assert_eq!(tables_containing(&app.db, "Old Lane").await, [""; 0]);
+    erase(&app, "--table orders --key 1 --force");
+    assert_eq!(tables_containing(&app.db, &large[..40]).await, [""; 0]);
+
+    app.receiver.accept_all();
+    let deletion = commit(
+        &app,
+        "DELETE FROM notes WHERE id = 1; DELETE FROM orders WHERE id = 1; DELETE FROM customers WHERE id = 7",
+    )
+    .await;
+    let report = erase(&app, "--table customers --key 7 --cascade");
+    assert_eq!((report["rows"].as_object().unwrap().len(), &report["discarded"]), (3, &json!(2)), "{report}");
+    assert_eq!(tables_containing(&app.db, "Secret").await, [""; 0]);
+
+    app.succeed(&["sinks", "resume", "second"]);
+    changes(&app, &format!("approve {held}"));
+    let expected = [
+        "delete 7 {id:7}",
+        "delete 1 {id:1}",
+        "update 2 {body:Public again,id:2,order_id:2,version:1}",
+        "delete 1 {id:1}",
+    ];
+    assert_eq!(summaries(lagging.await_accepted(4).await), expected);
+    app.logged_events().await;
+    assert_eq!(await_sink(&app, "hook", |_| true).await["dead"], 0);
+
+    assert_eq!(app.db.count("customers").await, 1);
+    let mut undone = call(&app, "undo", json!({ "id": deletion })).await.json;
+    // A binlog omits the cascades that a delete might have had, which can rule the undo out as a whole.
+    if undone["code"] != "CONSTRAINT" {
+        assert_eq!((undone["undoneRows"].take(), &undone["conflicts"][0]["reason"]), (json!(0), &json!("ERASED")));
+    }
+    assert_contains(&app.succeed(&["events", "replay", "--since", "1h"]), &["erased"]);
+    assert!(app.logged_events().await.iter().all(|event| !event.to_string().contains("Secret")));
+    assert_eq!((tables_containing(&app.db, "Secret").await, app.db.count("customers").await), (vec![], 1));
+}
+
+async fn an_erasure_waits_for_the_log_but_not_for_a_slow_sink(engine: Engine) {
+    let project = project(engine, PEOPLE, "customers { capture: log; emit-events: insert, update, delete }").await;
+    let mut app = project.with("log.state-url = 'sqlite:state.db'\nsinks.hook.rate = '5/s'").serve().await;
+    app.await_log_read().await;
+    app.process.kill();
+    let others = Vec::from_iter((100..3000).map(|id| format!("({id})"))).join(", ");
+    app.db.run(&format!("INSERT INTO customers (id) VALUES {others}")).await;
+    app.db.run("INSERT INTO customers (id, name) VALUES (7, 'Secret'); DELETE FROM customers WHERE id = 7").await;
+    app.configure("dispatch.lease = '4s'");
+    app.restart().await;
+
+    // The row's events are behind ten minutes of others.
+    assert_eq!(erase(&app, "--table customers --key 7")["discarded"], 1);
+    let state = Database::connect(Engine::Sqlite, format!("sqlite:{}", app.path("state.db").display())).await;
+    assert_eq!(tables_containing(&state, "Secret").await, [""; 0]);
+    app.configure("sinks.hook = { rate = {}, batch = 500 }");
+    assert!(app.reload().await);
+    let mut events = app.logged_events().await;
+    events.retain(|event| event["subject"] == "7");
+    assert_eq!(summaries(events), ["delete 7 {id:7}"]);
+
+    app.process.signal("TERM");
+    app.process.exit_status().await;
+    app.db.run("INSERT INTO customers (id, name) VALUES (9, 'Unread')").await;
+    assert_contains(&app.fail(&["erase", "--table", "customers", "--key", "9"]), &["no instance reads the log"]);
+}
+
+async fn a_relayed_event_is_erased_by_its_key(engine: Engine) {
+    let schema = "CREATE TABLE messages (id {key}, aggregate_id text, type text, payload text)";
+    let app = project(engine, schema, "messages { relay: log }").await.with("dispatch.max-attempts = 1").serve().await;
+    app.receiver.refuse(400, |_| true);
+    app.db.run("INSERT INTO messages (aggregate_id, type, payload) VALUES ('7', 'Paid', 'Secret'), ('8', 'Paid', 'Public')").await;
+    app.await_dead(2).await;
+    assert_contains(&app.fail(&["erase", "--table", "messages", "--key", "7"]), &["--force"]);
+    assert_eq!(erase(&app, "--table messages --key 7 --force")["discarded"], 1);
+    assert_eq!(tables_containing(&app.db, "Secret").await, [""; 0]);
+    assert_eq!(app.json("events show --dead")[0]["payload"], "Public");
+}

@@ -14,7 +14,7 @@ use crate::runtime::stall::Stall;
 use crate::source::SourceKind;
 use crate::source::log::LogStatus;
 
-/// A backlog whose events have no times counts as late from this size on.
+/// A backlog whose events have no times also counts as late from this size on, since it may be older than it seems.
 const LATE_EVENTS: u64 = 1000;
 const SEE_MORE: &str = "Changes may arrive late. An operator without a tenant sees why.";
 

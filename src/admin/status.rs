@@ -193,7 +193,8 @@ impl TableAdmin<'_> {
             return Ok(SinkStatus { removed: true, ..status });
         }
         let may_be_blocked = sink.dead_blocks && backlog.dead > 0;
-        let queued = backlog.oldest.and_then(|time| time.parse().ok()).map(age);
+        let written = backlog.oldest.and_then(|time| time.parse().ok());
+        let queued = written.or(backlog.first_seen).map(age);
         let wants = |table: &str| self.subscription(sink).is_none_or(|it| it.lists(table));
         let tables = log.iter().flat_map(|log| &log.waiting_tables).filter(|it| wants(&it.table));
         let pause = |Pause { at, by, .. }: &Pause| PauseStatus {
@@ -205,7 +206,7 @@ impl TableAdmin<'_> {
             backlog: backlog.events,
             oldest_age_seconds: tables.map(|it| age(it.since)).max().max(queued),
             oldest_queued_seconds: queued,
-            untimed: if queued.is_none() { backlog.events } else { 0 },
+            untimed: if written.is_none() { backlog.events } else { 0 },
             blocked: if may_be_blocked { queries.blocked_by_dead(sink.id, tenant.as_deref()).await? } else { 0 },
             retrying: backlog.retrying,
             error: backlog.error,

@@ -1,5 +1,5 @@
 //! Idempotent background jobs that every instance runs: releasing change sets, retiring sinks, forgetting deleted
-//! events, emptying the context table, expiring idempotency keys, and retention.
+//! events, dating relayed rows, emptying the context table, expiring idempotency keys, and retention.
 
 mod history;
 
@@ -18,7 +18,7 @@ use crate::error::Result;
 use crate::event::Op;
 use crate::model::catalog;
 use crate::model::system_tables::answers;
-use crate::source::EventTable;
+use crate::source::{EventTable, SourceKind};
 use crate::store::{Prunable, SinkPresence};
 use crate::undo::release;
 use crate::value::{Row, Value};
@@ -35,6 +35,7 @@ pub async fn run(running: &ServerState) {
         expire_idempotency_keys(running),
         retire_sinks(running),
         forget_deleted_events(running),
+        note_arrivals(running),
         apply_retention(running),
         history::apply_retention(running)
     );
@@ -53,6 +54,20 @@ async fn forget_deleted_events(running: &ServerState) {
             }
         }
         sleep((started.elapsed() * WASTED_SCAN_BACKOFF).clamp(2 * SECOND, 600 * SECOND)).await;
+    }
+}
+
+async fn note_arrivals(running: &ServerState) {
+    loop {
+        let deployment = running.deployment();
+        for table in deployment.sources.polled.iter().filter(|table| table.kind == SourceKind::Relay) {
+            if let Err(error) = table.stores.admin.note_arrivals().await {
+                warn("dating a relay's rows", error);
+            }
+        }
+        let pause = (deployment.config.dispatch.behind_after / 6).clamp(SECOND, 10 * SECOND);
+        drop(deployment);
+        sleep(pause).await;
     }
 }
 

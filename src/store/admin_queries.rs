@@ -216,6 +216,9 @@ pub struct Backlog {
     /// Excludes the events that are held, or wait behind a held one.
     pub events: u64,
     pub oldest: Option<String>,
+    pub oldest_row: Option<i64>,
+    /// When that row was first seen, if it is a relay's and has no time.
+    pub first_seen: Option<Timestamp>,
     pub retrying: u64,
     pub dead: u64,
     /// The error of the retrying event that has failed most often.
@@ -251,6 +254,8 @@ pub trait AdminQueries: Send + Sync {
     async fn sinks(&self) -> Result<Vec<RegisteredSink>>;
     async fn live_leases(&self) -> Result<Vec<LiveLease>>;
     async fn backlog(&self, sink: i64, tenant: Option<&str>) -> Result<Backlog>;
+    /// Notes that a relay's present rows exist by now, which is where `Backlog::first_seen` comes from.
+    async fn note_arrivals(&self) -> Result<()>;
     /// Returns how many events wait behind a dead letter of their key, at a sink whose dead letters block.
     async fn blocked_by_dead(&self, sink: i64, tenant: Option<&str>) -> Result<u64>;
     async fn held_totals(&self, tenant: Option<&str>) -> Result<HeldTotals>;

@@ -246,6 +246,8 @@ pub const RELAYS: TableDefinition = TableDefinition {
         column("skipped", ColumnType::OptionalBigInt),
         // The last number that Afterword gave a row.
         column("numbered", ColumnType::BigInt),
+        // When the rows were first seen, as JSON. See `store/sql/events/arrivals.rs`.
+        column("arrivals", ColumnType::OptionalText),
     ],
     key: "name",
     indexes: &[],

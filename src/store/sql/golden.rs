@@ -158,7 +158,7 @@ fn all_statements<D: Dialect>(render: fn(Query<D>) -> String) -> String {
     let sql = TableSql::<D>::for_relay(&polled(Table { name: "events".into(), ..table(&OUTBOX) }));
     let numberer = sql.numberer.as_ref().unwrap();
     show!("relay", sql: unread_from(&slots, 1, limit), mark_dispatched(ids));
-    show!(* "relay", sql: set_lock_timeout(), any_still_pending(ids), reopen_events(ids));
+    show!(* "relay", sql: set_lock_timeout(), any_still_pending(ids), reopen_events(ids), arrivals(), set_arrivals("[]"));
     show!("relay", numberer: unnumbered_keys(), last_number(), lock_last_number(9),
         assign_numbers(&[vec![Value::Int(1)]]), advance_last_number());
 

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::captures::Capture;
 use crate::support::{Answer, App, Engine, Project, assert_contains, eventually};
 
-on_every_database!(a_large_backlog_without_times_is_behind);
+on_every_database!(a_large_backlog_without_times_is_behind, a_small_backlog_without_times_is_behind_once_it_is_old);
 on_every_log!(a_slow_receiver_of_the_log_is_behind);
 
 /// Waits until all three report this health, with a finding that contains `words`. Returns the overview.
@@ -32,6 +32,13 @@ async fn a_large_backlog_without_times_is_behind(engine: Engine) {
     let rows = ["('1', 'Counted', '{}')"; 600].join(", ");
     app.db.run(&format!("INSERT INTO items (aggregate_id, type, payload) VALUES {rows};").repeat(2)).await;
     await_verdict(&app, "behind", "hook is behind by 1200 events").await;
+}
+
+async fn a_small_backlog_without_times_is_behind_once_it_is_old(engine: Engine) {
+    let app = Capture::Relay.project(engine).await.with("dispatch.behind-after = '1s'").serve().await;
+    app.receiver.answer(|_| Answer::Hang);
+    Capture::Relay.write(&app, 1..=2).await;
+    await_verdict(&app, "behind", "hook is behind by 2 events, and its oldest unsent change is").await;
 }
 
 /// The receiver takes an event every few seconds, so nothing fails, and the rest waits in the leader's memory.

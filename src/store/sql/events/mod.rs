@@ -5,6 +5,7 @@
 
 mod admin_actions;
 mod admin_queries;
+mod arrivals;
 mod cascade_index;
 mod checkpoints;
 mod controls;

@@ -30,7 +30,10 @@ impl From<FullDeliveryRow> for Delivery {
 }
 
 from_row!(FullDeliveryRow { event, sink, key, tries, due, state, error, finished });
-from_row!(Backlog { events, oldest => |TimeText(time)| time, retrying, dead, error });
+from_row!(Backlog {
+    events, oldest => |TimeText(time)| time, oldest_row => |Lenient(row)| row, first_seen => |()| None, retrying, dead,
+    error,
+});
 from_row!(DeadGroup { sink, error, events, newest });
 from_row!(EventProgress {
     dispatched_at => |TimeText(time)| time, attempts => Lenient::or_default, is_dead => Lenient::or_default,
@@ -71,7 +74,7 @@ impl<D: Dialect> TableSql<D> {
         };
         let text = format!(
             "WITH held AS {materialized} (SELECT key_hash AS c0 {own} AND due_ms = {HELD}) \
-             SELECT b.events, (SELECT {created_at} FROM {table} t WHERE {id} = b.oldest), \
+             SELECT b.events, (SELECT {created_at} FROM {table} t WHERE {id} = b.oldest), b.oldest, \
                (SELECT count(*) {retrying}), (SELECT count(*) {own} AND state = 'dead'{delivery_filter}), ({error}) \
              FROM (SELECT count(*) AS events, min({id}) AS oldest FROM {pending} \
                WHERE {is_pending} AND NOT ({is_held}) AND {is_outstanding}{event_filter}) b",
@@ -81,6 +84,19 @@ impl<D: Dialect> TableSql<D> {
             is_held = self.has_state(states::HELD),
         );
         Typed::new(text, params)
+    }
+
+    /// These two return `None` for a table that is no relay.
+    pub fn arrivals(&self) -> Option<Typed<D, Option<String>>> {
+        let [relays, is_own] = self.relay_row.as_ref()?;
+        Some(Typed::new(format!("SELECT arrivals FROM {relays} WHERE {is_own}"), Vec::new()))
+    }
+
+    pub fn set_arrivals(&self, json: &str) -> Option<Query<D>> {
+        let [relays, is_own] = self.relay_row.as_ref()?;
+        let mut params = Vec::new();
+        let json = D::text(&mut params, json);
+        Some(Query::command(format!("UPDATE {relays} SET arrivals = {json} WHERE {is_own}"), params))
     }
 
     pub fn blocked_by_dead(&self, sink: i64, tenant: Option<&str>) -> Typed<D, u64> {

@@ -47,9 +47,10 @@ impl Member {
         KeyHasher::default().member(table, subject)
     }
 
-    /// A member that stands for a fact about a whole table, and that equals no key.
-    pub fn table(table: &str, fact: &str) -> Self {
-        Self { word: stable_hash([table, fact]), mask: 1 }
+    /// Returns the two members of `Bitmap::HeldKeys` that stand for a whole table, and equal no key: the hold has an
+    /// event of the table, and the hold has a barrier of it.
+    pub fn of_table(table: &str) -> [Self; 2] {
+        ["has an event", "has a barrier"].map(|fact| Self { word: stable_hash([table, fact]), mask: 1 })
     }
 }
 

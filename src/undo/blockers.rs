@@ -16,7 +16,7 @@ use crate::value::Value;
 /// How many of the waiting events of the set's rows are examined.
 const MAX_EVENTS: usize = 1000;
 
-/// Returns the sets that hold an earlier event of one of the rows in `contents`.
+/// Returns the sets that hold an earlier event of one of the rows in `contents`, or of one of their tables as a whole.
 pub async fn find(
     undo: &Undo,
     context: Context<'_>,
@@ -25,7 +25,15 @@ pub async fn find(
     contents: &Contents<'_>,
 ) -> Result<Vec<ChangeSet>> {
     if let Some((log, stored)) = undo.log.as_ref().zip(set.log.as_ref()) {
-        let keys = Vec::from_iter(contents.rows.iter().map(|row| Member::key(row.table.hash_name(), &row.subject())));
+        let mut keys =
+            Vec::from_iter(contents.rows.iter().map(|row| Member::key(row.table.hash_name(), &row.subject())));
+        // Every event of a table waits behind its held barrier, and a barrier behind every held event of its table.
+        for table in &stored.details.tables {
+            let name = stored.details.hash_names.get(&table.name).unwrap_or(&table.name);
+            let [has_event, has_barrier] = Member::of_table(name);
+            keys.push(has_barrier);
+            keys.extend(table.is_truncated.then_some(has_event));
+        }
         return log.sets_holding(context, &keys, stored.first_event).await;
     }
     let ids = of_outbox(context.model, transaction, set, contents).await?;

@@ -20,10 +20,6 @@ use crate::event::{Event, EventOp};
 use crate::model::Model;
 use crate::store::{Bitmap, Bitmaps, Hold, HoldOutcome, KeyHasher, Member, SetWrites, blocks_of_undo};
 
-/// The facts about a table in `Bitmap::HeldKeys`: the hold has an event of it, and the hold has a barrier of it.
-const HAS_EVENT: &str = "has an event";
-const HAS_BARRIER: &str = "has a barrier";
-
 /// The `SetWrites` that have been pushed and are not yet stored, each with the size of its history entries.
 #[derive(Default)]
 pub struct UnstoredWrites {
@@ -68,7 +64,7 @@ impl EventKey {
         let mut keys = Vec::with_capacity(events.len());
         for run in events.chunk_by(|a, b| a.aggregate == b.aggregate) {
             let table = model.hash_name_of(&run[0].aggregate);
-            let [has_event, has_barrier] = [HAS_EVENT, HAS_BARRIER].map(|fact| Member::table(table, fact));
+            let [has_event, has_barrier] = Member::of_table(table);
             keys.extend(run.iter().map(|event| {
                 let key =
                     (!event.is_barrier()).then(|| hasher.member(table, event.subject.as_deref().unwrap_or_default()));

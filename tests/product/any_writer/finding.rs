@@ -3,7 +3,7 @@
 use super::*;
 use crate::support::client;
 
-on_every_log!(the_queue_is_paged_and_every_decision_is_kept);
+on_every_log!(the_queue_is_paged_and_every_decision_is_kept, a_truncate_waits_behind_its_table_and_the_table_behind_it);
 
 fn pluck(list: &Value, member: &str) -> Value {
     list.as_array().unwrap().iter().map(|item| item[member].clone()).collect()
@@ -44,6 +44,16 @@ async fn the_queue_is_paged_and_every_decision_is_kept(engine: Engine) {
     assert!(step["sets"] == json!([]) && step["searchedTo"].is_string(), "{step}");
     let step = call(&app, "list", json!({"op": "delete", "before": step["next"]})).await.ok_json();
     assert_eq!(json!([pluck(&step["sets"], "id"), step["next"]]), json!([[third], null]));
+}
+
+async fn a_truncate_waits_behind_its_table_and_the_table_behind_it(engine: Engine) {
+    let app = orders(engine, "orders { hold-events: until-approved; approver-role: operator }").await;
+    let insert = commit(&app, "INSERT INTO orders (id) VALUES (8)").await;
+    app.db.run("TRUNCATE orders").await;
+    let later = commit(&app, "INSERT INTO orders (id) VALUES (9)").await;
+    let truncate = sets(&app, json!({})).await[1]["id"].as_str().unwrap().to_owned();
+    assert_eq!(show(&app, &truncate).await["waitsBehind"], json!([insert]));
+    assert_eq!(show(&app, &later).await["waitsBehind"], json!([truncate]));
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]

@@ -1,5 +1,6 @@
 //! Pauses, resumes, retries and retires a sink, in all of its captures.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
@@ -26,7 +27,7 @@ impl Operator<'_> {
         let candidates = sinks.filter(|(_, sink)| test(sink));
         let named = Vec::from_iter(candidates.clone().filter(|(_, sink)| name.trim().eq_ignore_ascii_case(&sink.name)));
         if named.is_empty() {
-            let hint = suggest(name, candidates.map(|(_, sink)| &*sink.name));
+            let hint = suggest(name, BTreeSet::from_iter(candidates.map(|(_, sink)| &*sink.name)));
             return Err(Error::new(Code::NotFound, format!("events wait for no sink `{}`: {hint}", excerpt(name))));
         }
         Ok(named)

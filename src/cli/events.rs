@@ -152,6 +152,8 @@ pub async fn run(args: Events) -> anyhow::Result<()> {
         }
         Action::Discard { selection, yes, by } => {
             let mut selector = Selector::from(selection);
+            let is_waiting = matches!(selector.state, Some(DeliveryStatus::Pending | DeliveryStatus::Retrying));
+            ensure!(selector.is_pending || !is_waiting, "these are no dead letters: add `--pending` to give them up");
             if selector.is_pending {
                 let counts = operator.discard(&Selector { is_dry_run: true, ..selector.clone() }, &by.user).await?;
                 if counts.applied == 0 {

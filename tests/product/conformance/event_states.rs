@@ -85,6 +85,7 @@ async fn pending_events_are_counted_and_then_discarded(engine: Engine, capture: 
     await_sink(&app, "second", |sink| sink["backlog"] == 0).await;
 
     // These events are being retried, so the command pauses the sink while it works.
+    assert_contains(&app.fail(&["events", "discard", "--state", "retrying", "--yes"]), &["add `--pending`"]);
     let unconfirmed = app.run(&["events", "discard", "--pending", "--key", "1"]);
     assert_eq!((unconfirmed.status, &*unconfirmed.stdout), (Some(1), "this gives up 2 events\n"));
     assert_contains(&unconfirmed.stderr, &["nothing was discarded", "--yes"]);

@@ -223,5 +223,8 @@ async fn the_pages_follow_delivery_and_an_operator_pauses_resumes_and_retries() 
         browser.press("Retry now").await;
     }
     browser.await_text(&["All is well"]).await;
+
+    app.succeed(&["erase", "--table", "notes", "--key", "a", "--force"]);
+    visit(&browser, &app, "event?row=1", &["Its values were erased"]).await;
     assert_eq!(browser.page_errors().await, [""; 0]);
 }

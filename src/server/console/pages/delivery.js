@@ -11,7 +11,7 @@
  * @typedef {{ capture: string, row: Exact, id: string | Exact, type: string, table: string, op: string, key: ?string,
  *   tenant: ?string, created_at: ?string, dispatched_at: ?string, change_set: ?Exact, compensates: ?string,
  *   state: string, sinks: Delivery[], hindrances: Record<string, BlockedReason>, replayable_at: string[],
- *   discardable_at: string[], payload?: unknown }} Entry
+ *   discardable_at: string[], erased?: true, payload?: unknown }} Entry
  * @typedef {{ events: Entry[], looked_at: number, next: ?Record<string, Exact>, newest: Record<string, Exact>,
  *   has_gap: boolean, hint: ?string }} Found
  */

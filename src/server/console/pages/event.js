@@ -3,7 +3,7 @@
 import { call, exact, hasCode } from "./api.js";
 import { replayOrDiscard } from "./dead.js";
 import { EVENT_STATES, captureName } from "./delivery.js";
-import { badge, button, code, empty, facts, h, heading, link, muted, relative, table } from "./dom.js";
+import { badge, button, code, empty, facts, h, heading, link, muted, notice, relative, table } from "./dom.js";
 import { eventLink, keyLink } from "./events.js";
 import { patch, poll } from "./poll.js";
 import { Search } from "./search.js";
@@ -90,6 +90,7 @@ function eventSections(event, refresh) {
     "payload" in event
       ? h("pre", { class: "card", tabindex: "0" }, JSON.stringify(event.payload, null, 2))
       : empty("The payload is withheld", "The table's guards do not let you read it.");
+  const erased = event.erased && notice("calm", "Its values were erased, and only the key is left.");
   return [
     heading(`Event ${plain(event.id)}`, code(event.type), badge(EVENT_STATES[event.state])),
     h("div", { class: "card padded" }, about),
@@ -101,7 +102,7 @@ function eventSections(event, refresh) {
         ? h("div", { class: "card" }, sinks.element)
         : empty("There is no sink", "The event waits for one."),
     ),
-    h("section", {}, h("h2", {}, "Payload ", muted("without redacted or denied fields")), payload),
+    h("section", {}, h("h2", {}, "Payload ", muted("without redacted or denied fields")), erased, payload),
   ];
 }
 

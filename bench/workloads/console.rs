@@ -15,10 +15,11 @@ const STUCK: usize = 100;
 /// A console call's name, its input, and text that its response must contain.
 type Call = [&'static str; 3];
 
-const PAGES: [(&str, &[Call]); 9] = [
+const PAGES: [(&str, &[Call]); 11] = [
     ("overview", &[["delivery.overview", "{}", "100 events died"]]),
     ("events", &[["delivery.events", "{}", "public.orders"]]),
     ("events of one table", &[["delivery.events", r#"{"table": "plain"}"#, r#""events":[]"#]]),
+    ("events in one state", &[["delivery.events", r#"{"state": "discarded"}"#, r#""events":[]"#]]),
     ("one event", &[["delivery.event", r#"{"rows": [7]}"#, "HTTP 500"]]),
     ("a timeline", &[["delivery.timeline", r#"{"table": "orders", "key": "7"}"#, r#""row":7,"#]]),
     (
@@ -30,6 +31,7 @@ const PAGES: [(&str, &[Call]); 9] = [
     ),
     ("change sets", &[["sets.list", r#"{"limit": 50}"#, "released"]]),
     ("open change sets", &[["sets.list", r#"{"limit": 50, "state": "held"}"#, "held"]]),
+    ("change sets of one user", &[["sets.list", r#"{"limit": 50, "actor": "ann"}"#, r#""sets":[]"#]]),
     ("review queue", &[["sets.queue", r#"{"limit": 200}"#, "public.refunds"]]),
 ];
 

@@ -18,7 +18,6 @@ use crate::value::{Json, Value};
 
 /// How many sets of each kind one step examines.
 const STEP: usize = 10_000;
-const LAST_OF_STEP: Page = Page { limit: 1, offset: STEP - 1 };
 /// Ids follow time only roughly, so a search for `since` goes on until the sets are this much older.
 const MAX_DISORDER: SignedDuration = SignedDuration::from_hours(24);
 
@@ -54,25 +53,38 @@ pub async fn step(
     let model = context.model;
     let search = Search::new(undo, context, selector)?;
     let page = Page { limit: limit + 1, offset: 0 };
+    // The newest sets usually fill the page, and finding the end of a whole step would then cost more than the page.
+    let ends = [2 * page.limit, STEP].map(|count| Page { limit: 1, offset: count.min(STEP) - 1 });
+    let is_enough = |found: &[ChangeSet], end: &Option<ChangeSet>| found.len() == page.limit || end.is_none();
     let mut of_api = Vec::new();
-    if search.has_api {
+    for last in ends.into_iter().filter(|_| search.has_api) {
         let mut indexed = sets::id_bounds(ID, (None, cursor.api));
         indexed.extend(selector.state.as_deref().map(|state| sets::equal(STATE, Value::text(state))));
         let indexed = Filter::All(indexed);
-        let end = sets::select(model, transaction, &indexed, sets::NEWEST_FIRST, Some(LAST_OF_STEP), None).await?.pop();
+        let end = sets::select(model, transaction, &indexed, sets::NEWEST_FIRST, Some(last), None).await?.pop();
         let filter = search.api_filter((end.as_ref().map(|end| end.id - 1), cursor.api))?;
         let found = sets::select(model, transaction, &filter, sets::NEWEST_FIRST, Some(page), None).await?;
+        let is_done = is_enough(&found, &end);
         of_api = items(found, end, selector.since);
+        if is_done {
+            break;
+        }
     }
     let mut of_log = Vec::new();
-    if let Some((log, query)) = undo.log.as_ref().zip(search.log) {
+    for last in ends {
+        let Some((log, query)) = undo.log.as_ref().zip(search.log.clone()) else { break };
         let mut end = None;
         if !query.is_indexed() {
             let all = LogSetQuery { visible: vec![Visibility::All], below_id: cursor.log, ..LogSetQuery::default() };
-            end = log.find(context, &all, LAST_OF_STEP).await?.pop();
+            end = log.find(context, &all, last).await?.pop();
         }
         let query = LogSetQuery { above_id: end.as_ref().map(|end| end.id - 1), below_id: cursor.log, ..query };
-        of_log = items(log.find(context, &query, page).await?, end, selector.since);
+        let found = log.find(context, &query, page).await?;
+        let is_done = is_enough(&found, &end);
+        of_log = items(found, end, selector.since);
+        if is_done {
+            break;
+        }
     }
 
     let mut listed = Vec::new();

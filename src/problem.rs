@@ -107,6 +107,17 @@ impl Problems {
         result
     }
 
+    pub fn has_any_at(&self, span: Span) -> bool {
+        self.reported.iter().any(|problem| problem.span == span)
+    }
+
+    /// Replaces the message and the hint of each problem at `span`, once more is known about its cause.
+    pub fn restate(&mut self, span: Span, restated: impl Fn(&str, &str) -> (String, String)) {
+        for problem in self.reported.iter_mut().filter(|problem| problem.span == span) {
+            (problem.message, problem.hint) = restated(&problem.message, &problem.hint);
+        }
+    }
+
     /// Returns the scope of each error, and its message followed by its hint.
     pub fn errors(&self) -> impl Iterator<Item = (&ErrorScope, String)> {
         let errors = self.reported.iter().filter(|problem| problem.is_error);

@@ -1,13 +1,14 @@
-//! `afterword check`: reports every problem with the configuration and the rules, and changes nothing.
+//! `afterword check`: reports every problem with the configuration, the rules and the role's privileges, and
+//! changes nothing.
 
 use std::path::Path;
 
 use super::{loading, say};
-use crate::model::system_tables::MissingTables;
+use crate::deployment::LoadReason;
 use crate::source::log::LogStatus;
 
 pub async fn run(path: &Path, is_strict: bool) -> anyhow::Result<()> {
-    let (deployment, warnings) = loading::load_and_count_warnings(path, MissingTables::Refuse).await?;
+    let (deployment, warnings) = loading::load_and_count_warnings(path, LoadReason::Check).await?;
     // A lost log position fails `check`. It is not a configuration problem, so `serve` and its API still start.
     if let Some(log) = deployment.sources.log()
         && let LogStatus { is_lost: true, problem: Some(problem), .. } =

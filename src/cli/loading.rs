@@ -12,11 +12,11 @@ use crate::rules::Rules;
 
 /// Fails on any error. Changes nothing.
 pub async fn load(path: &Path, missing: MissingTables) -> Result<Deployment> {
-    Ok(load_and_count_warnings(path, missing).await?.0)
+    Ok(load_and_count_warnings(path, LoadReason::Command(missing)).await?.0)
 }
 
-pub async fn load_and_count_warnings(path: &Path, missing: MissingTables) -> Result<(Deployment, usize)> {
-    let (loaded, problems) = Deployment::load(path, LoadReason::Command(missing)).await?;
+pub async fn load_and_count_warnings(path: &Path, reason: LoadReason) -> Result<(Deployment, usize)> {
+    let (loaded, problems) = Deployment::load(path, reason).await?;
     let loaded = unless_errors(loaded, &problems)?;
     let mut warnings = problems.warning_count();
     for denial in loaded.denials() {

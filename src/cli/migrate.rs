@@ -57,11 +57,17 @@ pub async fn run(deployment: &Deployment) -> anyhow::Result<()> {
     if has_added || !published.suggested_fixes.is_empty() { Ok(()) } else { say("nothing to add") }
 }
 
-/// Prints the migration's SQL. No statement creates the slot, because `serve` creates a missing one.
-pub fn print(deployment: &Deployment) -> anyhow::Result<()> {
+/// Prints the migration's SQL, and the grants for `role`. No statement creates the slot, because `serve` creates a
+/// missing one.
+pub async fn print(deployment: &Deployment, role: Option<&str>) -> anyhow::Result<()> {
     let mut statements = deployment.store.migration(&deployment.system_tables);
     statements.extend(deployment.publication_sql.iter().map(|statement| format!("{statement};")));
-    let state_sql = deployment.state.as_ref().map(|(tables, store)| store.migration(tables)).unwrap_or_default();
+    let mut state_sql = deployment.state.as_ref().map(|(tables, store)| store.migration(tables)).unwrap_or_default();
+    if let Some(role) = role {
+        let grants = deployment.grant_script(role).await.context("`--grant-to` cannot be used")?;
+        statements.extend(grants.main);
+        state_sql.extend(grants.state);
+    }
     if statements.is_empty() && state_sql.is_empty() {
         return say("-- nothing to add");
     }
@@ -69,5 +75,5 @@ pub fn print(deployment: &Deployment) -> anyhow::Result<()> {
     if !state_sql.is_empty() {
         say("-- In the database of `state-url`:")?;
     }
-    state_sql.iter().try_for_each(|statement| say(format!("-- {}", statement.replace('\n', "\n-- "))))
+    state_sql.iter().try_for_each(|statement| say(format!("-- {}", statement.replace(['\n', '\r'], "\n-- "))))
 }

@@ -80,6 +80,9 @@ enum Command {
         /// Write the SQL to standard output instead of running it
         #[arg(long)]
         print: bool,
+        /// Add the grants that `serve` needs to run as this role; on MySQL, USER@HOST
+        #[arg(long, value_name = "ROLE", requires = "print")]
+        grant_to: Option<String>,
     },
     /// Run the API and deliver events
     Serve(ConfigFile),
@@ -182,9 +185,9 @@ async fn run(command: Command) -> anyhow::Result<()> {
         Command::Demo { listen, dir, once } => demo::run(listen, dir, once).await,
         Command::Init { database, capture } => init::run(&database, capture).await,
         Command::Check { file, strict } => check::run(&file.config, strict).await,
-        Command::Migrate { file, print } => {
+        Command::Migrate { file, print, grant_to } => {
             let deployment = loading::load(&file.config, MissingTables::Allow).await?;
-            if print { migrate::print(&deployment) } else { migrate::run(&deployment).await }
+            if print { migrate::print(&deployment, grant_to.as_deref()).await } else { migrate::run(&deployment).await }
         }
         Command::Serve(file) => {
             let signals = Signals::listen()?;

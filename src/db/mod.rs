@@ -8,6 +8,7 @@ mod expression;
 pub mod mysql;
 pub mod postgres;
 mod preemption;
+pub mod privileges;
 pub mod redaction;
 mod request;
 pub mod sql;
@@ -22,6 +23,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use tokio::time::Instant;
 
+use self::privileges::Privileges;
 use self::url::DatabaseUrl;
 use crate::error::{Error, Result, Retry};
 use crate::event::Op;
@@ -41,6 +43,7 @@ pub trait Database: Send + Sync {
     async fn catalog(&self, named: &[String]) -> Result<Catalog>;
     /// Returns a number that is cheap to query and changes whenever the result of `catalog` would.
     async fn schema_version(&self, named: &[String]) -> Result<i64>;
+    fn privileges(&self) -> &dyn Privileges;
     async fn ping(&self, deadline: Deadline) -> Result<()>;
 
     async fn begin(&self, access: Access, deadline: Deadline) -> Result<Box<dyn Transaction>>;

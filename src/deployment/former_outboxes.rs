@@ -54,7 +54,7 @@ pub(super) async fn inspect(
             format!("the outbox `{}` has pending or dead events, which these rules do not deliver", table.full_name());
         if is_served {
             problems.warn(current.span, message, FIX);
-        } else if is_new && matches!(reason, LoadReason::Command(_) | LoadReason::Startup) {
+        } else if is_new && matches!(reason, LoadReason::Command(_) | LoadReason::Check | LoadReason::Startup) {
             problems.error(current.span, message, FIX);
         } else {
             former.warnings.push(format!("{message}: {FIX}"));

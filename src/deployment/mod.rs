@@ -6,8 +6,10 @@ mod files;
 mod former_outboxes;
 mod guard_records;
 mod lost_guards;
+mod privileges;
 mod revision;
 mod stalls;
+mod system_tables;
 
 use std::collections::BTreeMap;
 use std::ops::Deref;
@@ -19,10 +21,11 @@ use anyhow::bail;
 use crate::admin::{Eraser, ErasureRecords};
 use crate::api::caller::{Caller, Context};
 use crate::db::Deadline;
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::model::catalog::Catalog;
+use crate::model::privileges::Needs;
 use crate::model::subscription::Subscription;
-use crate::model::system_tables::{MissingTables, RELAYS, SystemTables};
+use crate::model::system_tables::{MissingTables, SystemTables};
 use crate::model::{Model, Table};
 use crate::problem::{ErrorScope, Problems, without_controls};
 use crate::source::log::LogCapture;
@@ -32,7 +35,9 @@ use crate::undo::{LogUndo, Undo};
 use connections::Connections;
 use former_outboxes::FormerOutboxes;
 use guard_records::Subscriber;
+use privileges::Role;
 use revision::{SchemaComparison, SchemaHistoryTable};
+use system_tables::{check_system_tables, started_relays};
 
 pub use files::{Files, parse_files};
 
@@ -70,6 +75,8 @@ impl Deref for Deployment {
 pub enum LoadReason {
     /// A CLI command. Any error is fatal.
     Command(MissingTables),
+    /// `afterword check`: a `Command` that also tests the role's privileges.
+    Check,
     /// A command about change sets, which must work whenever a running server would.
     ChangeSetCommand,
     /// Server startup. If rules that were served before no longer match a table, only that table is denied.
@@ -92,7 +99,7 @@ impl LoadReason {
     /// `are_rules_known` says whether these rules were served before, and is `None` if no schema history is stored.
     fn tolerates(self, error: &ErrorScope, are_rules_known: Option<bool>) -> bool {
         match (self, error) {
-            (Self::Command(_) | Self::Sighup, _) | (_, ErrorScope::Everything) => false,
+            (Self::Command(_) | Self::Check | Self::Sighup, _) | (_, ErrorScope::Everything) => false,
             (Self::SchemaChange, _) => true,
             (Self::Startup, ErrorScope::MissingColumn(_)) => are_rules_known != Some(false),
             (Self::ChangeSetCommand | Self::Startup, _) => are_rules_known == Some(true),
@@ -117,9 +124,19 @@ impl Deployment {
     async fn connect(files: Files, reason: LoadReason, problems: &mut Problems) -> Option<Self> {
         let url = files.config.database.as_ref()?.url.span;
         let connections = Connections::open(&files.config, reason.missing_tables(), problems)?;
-        let hint = "check that it is running, and that `url` is right";
-        let loaded = Self::assemble(Arc::new(files), connections, reason, None, problems).await;
-        loaded.map_err(|error| problems.error(url, format!("cannot read the database: {error}"), hint)).ok()
+        let error = match Self::assemble(Arc::new(files), connections, reason, None, problems).await {
+            Ok(loaded) => return Some(loaded),
+            Err(error) => error,
+        };
+        let hint = match (error.code, reason) {
+            // The missing grant has been reported.
+            (Code::AccessDenied, LoadReason::Check) if problems.error_count() > 0 => return None,
+            (Code::AccessDenied, LoadReason::Check) => "grant the role that privilege",
+            (Code::AccessDenied, _) => "run `afterword check`, which prints the missing grants",
+            _ => "check that it is running, and that `url` is right",
+        };
+        problems.error(url, format!("cannot read the database: {error}"), hint);
+        None
     }
 
     /// Loads, and stores any new revision of the schema history. `earlier` supplies the history if no table stores it.
@@ -166,9 +183,8 @@ impl Deployment {
         let catalog = database.database().catalog(&schemas).await?;
         let mut system_tables = SystemTables::inspect(&catalog, rules, config.sends_actor(), problems);
         let mut model = Model::build(&catalog, rules, &config.keyrings, &mut system_tables, problems);
-        let has_relays =
-            model.polled_tables().next().is_some() && catalog.table(&catalog.default_schema, RELAYS.name).is_some();
-        let started = if has_relays { database.started_relays(&catalog.default_schema).await? } else { Vec::new() };
+        model.check_row_access(config.server.graphql, problems);
+        let started = started_relays(&*database, &catalog, &model, reason).await?;
         system_tables.require_relays(&catalog, &model, &started, problems);
 
         let mut state = match &connections.state {
@@ -211,10 +227,6 @@ impl Deployment {
             }
             (None, _) => {}
         }
-        let publication_sql = match &any_log {
-            Some(log) => log.check(&model, config.log.span, missing, problems).await?,
-            None => Vec::new(),
-        };
         system_tables.require_epochs(&catalog, problems);
         system_tables.require_stalls(&catalog, problems);
         // With `state-url`, Afterword may have no right to create a first table in the captured database.
@@ -228,11 +240,29 @@ impl Deployment {
         if state.as_ref().is_none_or(|(tables, ..)| tables.is_empty()) {
             system_tables.require_erasures(&catalog, problems);
         }
-        let mut state = state.map(|(tables, store, _)| (tables, store));
-        check_system_tables(&mut system_tables, &*database, missing, problems).await?;
-        if let Some((tables, store)) = &mut state {
-            check_system_tables(tables, &**store, missing, problems).await?;
+
+        // The privileges come first, since reading the system tables fails without them.
+        let role = Role::new(&*database, &catalog, config.database.as_ref().map_or(config.log.span, |it| it.url.span));
+        let state_span = config.log.state_url.as_ref().map_or(config.log.span, |url| url.span);
+        role.explain_named_tables(rules, problems).await?;
+        if reason == LoadReason::Check {
+            let needs = privileges::needs(&files, &catalog, &model, &system_tables, any_log.as_deref()).await?;
+            role.check(&needs, problems).await?;
+            Role::check_log_url(config, &catalog, &model, problems).await?;
+            if let Some((tables, store, catalog)) = &state {
+                let needs = Needs::of_system_tables(tables, catalog, &model);
+                Role::new(&**store, catalog, state_span).check(&needs, problems).await?;
+            }
         }
+        check_system_tables(&mut system_tables, &role, &model, reason, problems).await?;
+        if let Some((tables, store, catalog)) = &mut state {
+            check_system_tables(tables, &Role::new(&**store, catalog, state_span), &model, reason, problems).await?;
+        }
+        let state = state.map(|(tables, store, _)| (tables, store));
+        let publication_sql = match &any_log {
+            Some(log) => log.check(&model, config.log.span, missing, problems).await?,
+            None => Vec::new(),
+        };
 
         let former_outboxes = match system_tables.outbox_place() {
             Some(place) => {
@@ -436,22 +466,4 @@ fn table_errors(problems: &Problems) -> BTreeMap<String, String> {
         }
     }
     table_errors
-}
-
-/// Checks the format version of the system tables, and reports missing ones unless those are allowed.
-async fn check_system_tables(
-    system_tables: &mut SystemTables,
-    database: &dyn Store,
-    missing: MissingTables,
-    problems: &mut Problems,
-) -> Result<()> {
-    let version = match system_tables.format_schema() {
-        Some(schema) => database.format_version(schema).await?,
-        None => None,
-    };
-    system_tables.check_format(version, problems);
-    if missing == MissingTables::Refuse {
-        system_tables.report_missing(problems);
-    }
-    Ok(())
 }

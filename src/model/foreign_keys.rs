@@ -1,8 +1,8 @@
 //! Builds the graphs of foreign keys and of table inheritance, and finds the cascades that writes must follow.
 
 use super::catalog::KeyAction;
-use super::{ForeignKey, Table, TableId};
-use crate::problem::{Problems, Span};
+use super::{ForeignKey, Model, Table, TableId};
+use crate::problem::Problems;
 
 /// Returns all foreign keys, and records them in their tables. `ids` maps catalog positions to table ids.
 pub fn connect(tables: &mut [Table], ids: &[Option<TableId>]) -> Vec<ForeignKey> {
@@ -83,22 +83,37 @@ pub fn mark_tracked(tables: &[Table], fks: &mut [ForeignKey]) {
     }
 }
 
-/// Reports tracked cascades to rows that the role cannot see. They would lose events and bypass the tenant filter.
-pub fn check_row_access(tables: &[Table], fks: &[ForeignKey], span: Span, problems: &mut Problems) {
-    let mut pending: Vec<_> = tables.iter().filter(|table| !table.is_hidden).collect();
-    let mut seen = vec![false; tables.len()];
-    while let Some(parent) = pending.pop() {
-        for fk in parent.children.iter().map(|&fk| &fks[fk]).filter(|fk| fk.is_tracked) {
-            let child = &tables[fk.child];
-            if !std::mem::replace(&mut seen[child.id], true) {
-                pending.push(child);
-                if let Some(hint) = child.lacks_row_access {
-                    let message = format!(
-                        "writes to `{}` cascade to `{}`, where they cannot be followed",
-                        parent.aggregate, child.aggregate
-                    );
-                    problems.error(span, message, hint);
+impl Model {
+    /// Returns one tracked foreign key for each table that Afterword's own writes can cascade to.
+    pub fn followed_cascades(&self, has_api: bool) -> Vec<&ForeignKey> {
+        // A change set that the API once made can be undone without the API, and may have rows of any table.
+        let writes_any = has_api || self.change_sets.is_some() || self.tables.iter().any(|table| table.is_reversible);
+        let is_written = |table: &&Table| !table.is_hidden && (writes_any || table.log_deferral.is_some());
+        let mut pending = Vec::from_iter(self.tables.iter().filter(is_written));
+        let mut seen = vec![false; self.tables.len()];
+        let mut followed = Vec::new();
+        while let Some(parent) = pending.pop() {
+            for fk in parent.children.iter().map(|&fk| &self.foreign_keys[fk]).filter(|fk| fk.is_tracked) {
+                if !std::mem::replace(&mut seen[fk.child], true) {
+                    pending.push(&self.tables[fk.child]);
+                    followed.push(fk);
                 }
+            }
+        }
+        followed
+    }
+
+    /// Reports followed cascades to rows that the role cannot see. They would lose events and bypass the tenant filter.
+    pub fn check_row_access(&self, has_api: bool, problems: &mut Problems) {
+        let Some(span) = self.tracking_rule else { return };
+        for fk in self.followed_cascades(has_api) {
+            let (parent, child) = (&self.tables[fk.parent], &self.tables[fk.child]);
+            if let Some(hint) = child.lacks_row_access {
+                let message = format!(
+                    "writes to `{}` cascade to `{}`, where they cannot be followed",
+                    parent.aggregate, child.aggregate
+                );
+                problems.error(span, message, hint);
             }
         }
     }

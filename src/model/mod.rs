@@ -13,6 +13,7 @@ mod history;
 mod inheritance;
 mod key_fields;
 mod names;
+pub mod privileges;
 pub mod relay;
 pub mod schema_history;
 mod settings;
@@ -45,6 +46,7 @@ pub use guards::{Encrypted, Guards, Policy};
 pub use history::HistoryRule;
 pub use inheritance::Strictness;
 pub use key_fields::KeyFields;
+pub use settings::takes_rules;
 pub use tenants::{TenantKey, TenantSource};
 pub use terms::{CombinedRules, TableChanges};
 
@@ -69,6 +71,8 @@ pub struct Model {
     pub schema_history: Arc<SchemaHistory>,
     /// How tenant values are compared where several tables are involved, as in a change set.
     pub tenant_equality: Equality,
+    /// The first declaration that makes writes follow their cascades.
+    tracking_rule: Option<Span>,
     by_name: HashMap<String, TableId>,
 }
 
@@ -369,9 +373,6 @@ impl Model {
             let recorded = it.emits_to_outbox().or(it.history.as_ref().map(|ops| ops.span));
             recorded.or(it.tenant.as_ref().map(|tenant| tenant.span))
         };
-        if let Some(span) = settings.iter().find_map(tracking_rule) {
-            foreign_keys::check_row_access(&tables, &fks, span, problems);
-        }
         for subject in 0..tables.len() {
             tables.extend(history::view(tables.len(), &tables[subject]));
         }
@@ -387,6 +388,7 @@ impl Model {
             outbox: system_tables.outbox.clone(),
             change_sets: system_tables.change_sets.clone(),
             context_table: catalog.table(&catalog.default_schema, system_tables::CONTEXT.name).cloned(),
+            tracking_rule: settings.iter().find_map(tracking_rule),
             by_name,
         }
     }

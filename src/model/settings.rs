@@ -49,6 +49,15 @@ pub struct Settings<'a> {
     pub default_limit: usize,
 }
 
+/// Returns whether rules can select the table. Of those that the role cannot use, they can select only the ones that a
+/// rule hides by name, so that hiding a table does not oblige anyone to grant access to it.
+pub fn takes_rules(catalog: &Catalog, rules: &Rules, table: &Table) -> bool {
+    !table.is_inaccessible
+        || !table.columns.is_empty()
+            && catalog.schemas.contains(&table.schema)
+            && rules.hides_by_name(&catalog.default_schema, &table.schema, &table.name)
+}
+
 /// Returns the settings of each table, indexed by catalog position.
 pub fn apply<'a>(
     catalog: &Catalog,
@@ -59,10 +68,11 @@ pub fn apply<'a>(
     let defaults = defaults(rules);
     let initial = |table: &Table| Settings { hidden_columns: vec![None; table.columns.len()], ..defaults.clone() };
     let mut all: Vec<_> = catalog.tables.iter().map(initial).collect();
+    let is_selectable = Vec::from_iter(catalog.tables.iter().map(|table| takes_rules(catalog, rules, table)));
     for rule in &rules.0 {
         for selector in &rule.selectors {
             let Selector::Tables(selector) = selector else { continue };
-            for (position, column) in select(catalog, selector, is_system_table, problems) {
+            for (position, column) in select(catalog, &is_selectable, selector, is_system_table, problems) {
                 let table = &catalog.tables[position];
                 all[position].is_named |= selector.names_one_table();
                 for setting in &rule.settings {
@@ -167,7 +177,7 @@ fn applies(setting: &Spanned<Setting>, selector: &TableSelector, table: &Table, 
 
 impl<'a> Settings<'a> {
     pub fn hides(&self, table: &Table, column: usize) -> bool {
-        self.hidden_columns[column].is_some() || !table.columns[column].is_readable
+        self.hidden_columns[column].is_some() || !table.columns[column].is_readable && !table.is_inaccessible
     }
 
     pub fn tenant_column(&self) -> Option<&'a Name> {
@@ -257,6 +267,7 @@ impl<'a> Settings<'a> {
 /// Returns the catalog positions of the tables that a selector matches, each with a column if it selects columns.
 fn select(
     catalog: &Catalog,
+    is_selectable: &[bool],
     selector: &TableSelector,
     is_system_table: &dyn Fn(&Table) -> bool,
     problems: &mut Problems,
@@ -270,9 +281,8 @@ fn select(
     };
     let mut named = Vec::new();
     for schema in schemas {
-        let within: Vec<_> = (0..catalog.tables.len())
-            .filter(|&at| catalog.tables[at].schema == *schema && !catalog.tables[at].is_inaccessible)
-            .collect();
+        let within: Vec<_> =
+            (0..catalog.tables.len()).filter(|&at| catalog.tables[at].schema == *schema && is_selectable[at]).collect();
         let names = within.iter().map(|&at| catalog.tables[at].name.as_str());
         named.extend(names::matching(&selector.table, names, problems).into_iter().map(|found| within[found]));
     }

@@ -70,6 +70,40 @@ impl Rules {
         selected.chain(of_system_tables).filter(|name| !name.is_wildcard()).map(|name| name.text.clone()).collect()
     }
 
+    /// Returns each table that the rules name without a wildcard, as its schema and its name, with the span at which a
+    /// failure to find it is reported.
+    pub fn named_tables(&self) -> impl Iterator<Item = (Option<&Name>, &Name, Span)> {
+        let selected = self.table_selectors().filter(|selector| selector.names_one_table());
+        let system_tables = self.settings().filter_map(|setting| match &setting.value {
+            Setting::OutboxTable(name) | Setting::HistoryTable(name) => {
+                Some((name.schema.as_ref(), &name.table, name.schema.as_ref()?.span))
+            }
+            _ => None,
+        });
+        selected.map(|selector| (selector.schema.as_ref(), &selector.table, selector.span)).chain(system_tables)
+    }
+
+    /// Returns whether a rule with `visibility: hidden` names the whole table without a wildcard.
+    pub fn hides_by_name(&self, default_schema: &str, schema: &str, table: &str) -> bool {
+        let hiding =
+            self.0.iter().filter(|rule| rule.settings.iter().any(|it| matches!(it.value, Setting::Hidden(true))));
+        hiding.flat_map(|rule| &rule.selectors).any(|selector| {
+            let Selector::Tables(selector) = selector else { return false };
+            selector.names_one_table()
+                && selector.column.is_none()
+                && selector.table.matches(table)
+                && selector.schema.as_ref().map_or(schema == default_schema, |name| name.matches(schema))
+        })
+    }
+
+    /// Returns whether any setting can withhold rows or values from a reader.
+    pub fn has_read_guard(&self) -> bool {
+        self.any_setting(|it| match it {
+            Setting::Guard(guard) => guard.restricts_reads(),
+            _ => matches!(it, Setting::TenantFilter(_) | Setting::Hidden(true) | Setting::Relaying(_)),
+        })
+    }
+
     pub fn uses_log(&self) -> bool {
         self.any_setting(|it| {
             matches!(it, Setting::CaptureLog(true) | Setting::Relaying(RelaySetting::Mode(RelayMode::Log)))

@@ -76,6 +76,7 @@ mod monitoring;
 mod mysql;
 mod nats;
 mod postgres;
+mod privileges;
 mod reconnecting;
 mod sinks;
 mod sqlite;

@@ -81,7 +81,7 @@ pub async fn query_sorted(session: &mut Session, statements: &[String]) -> Resul
 }
 
 /// Runs one query. Returns `None` if the user lacks the privilege for it.
-async fn try_query(session: &mut Session, statement: String) -> Result<Option<Rows>> {
+pub async fn try_query(session: &mut Session, statement: String) -> Result<Option<Rows>> {
     match query_sorted(session, &[statement]).await {
         Err(Error { code: Code::AccessDenied, .. }) => Ok(None),
         replies => Ok(replies?.pop()),
@@ -104,8 +104,13 @@ pub fn is_granted(lines: &[String], privilege: &str, schema: &str) -> bool {
 
 /// Returns whether the user can see other users' statements.
 pub async fn has_process_privilege(session: &mut Session) -> Result<bool> {
-    let grants = query_sorted(session, &["SHOW GRANTS".to_owned()]).await?.concat();
-    Ok(is_granted(&Vec::from_iter(grants.into_iter().flatten().flatten()), "PROCESS", "*"))
+    Ok(is_granted(&own_grants(session).await?, "PROCESS", "*"))
+}
+
+/// Returns the lines of `SHOW GRANTS`, which include the privileges of the active roles.
+pub async fn own_grants(session: &mut Session) -> Result<Vec<String>> {
+    let rows = query_sorted(session, &["SHOW GRANTS".to_owned()]).await?.concat();
+    Ok(rows.into_iter().flatten().flatten().collect())
 }
 
 impl Listing {
@@ -184,12 +189,7 @@ impl Schema {
 
 /// Returns the query for `Schema::cascades`. InnoDB lists every database's foreign keys, whatever the user's grants.
 pub fn cascades(flavour: Flavour, schema: &str) -> String {
-    let part = |(column, side): (&str, i8)| match flavour {
-        Flavour::Mariadb => format!(
-            "CONVERT(CONVERT(CAST(SUBSTRING_INDEX({column}, '/', {side}) AS binary) USING filename) USING utf8mb4)"
-        ),
-        Flavour::Mysql => format!("SUBSTRING_INDEX({column}, '/', {side})"),
-    };
+    let part = |(column, side): (&str, i8)| decoded_name(flavour, &format!("SUBSTRING_INDEX({column}, '/', {side})"));
     let [parent_schema, parent, child_schema, child] =
         [("REF_NAME", 1), ("REF_NAME", -1), ("FOR_NAME", 1), ("FOR_NAME", -1)].map(part);
     let view = if flavour == Flavour::Mariadb { "INNODB_SYS_FOREIGN" } else { "INNODB_FOREIGN" };
@@ -198,6 +198,14 @@ pub fn cascades(flavour: Flavour, schema: &str) -> String {
          WHERE TYPE & 15 > 0 AND {parent_schema} = {}",
         quoted(schema)
     )
+}
+
+/// Returns the text of a name in InnoDB's own lists, which MariaDB encodes as it does a file's name.
+pub fn decoded_name(flavour: Flavour, name: &str) -> String {
+    match flavour {
+        Flavour::Mariadb => format!("CONVERT(CONVERT(CAST({name} AS binary) USING filename) USING utf8mb4)"),
+        Flavour::Mysql => name.to_owned(),
+    }
 }
 
 /// MariaDB lists a foreign key's actions only to a user who may write to its table, so this parses the missing ones

@@ -9,6 +9,7 @@ pub mod errors;
 mod fingerprint;
 mod high_water_mark;
 pub mod listing;
+pub mod privileges;
 pub mod session;
 mod tls;
 pub mod types;

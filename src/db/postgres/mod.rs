@@ -11,6 +11,7 @@ pub mod errors;
 pub mod hosts;
 mod password_file;
 mod pooled_connection;
+mod privileges;
 mod routed_inserts;
 pub mod session;
 pub mod tls;

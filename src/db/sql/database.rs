@@ -3,6 +3,7 @@
 use async_trait::async_trait;
 
 use super::{Driver, Query, Session, Workload, numbered, select};
+use crate::db::privileges::Privileges;
 use crate::db::{
     Access, Database, Deadline, EventTemplate, Numbered, RowSource, Savepoint, SchemaCheck, Select, SystemInsert,
     Transaction, Write,
@@ -39,6 +40,10 @@ impl<D: Driver> Database for SqlDatabase<D> {
 
     async fn schema_version(&self, named: &[String]) -> Result<i64> {
         self.0.schema_version(named).await
+    }
+
+    fn privileges(&self) -> &dyn Privileges {
+        &self.0
     }
 
     async fn ping(&self, deadline: Deadline) -> Result<()> {

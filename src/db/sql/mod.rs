@@ -11,6 +11,7 @@ mod view_sources;
 
 use async_trait::async_trait;
 
+use super::privileges::Privileges;
 use super::{Access, Deadline, EventTemplate, Filter, HighWaterMark, Numbered, SchemaCheck, SystemInsert, Write};
 use crate::error::Result;
 use crate::event::Op;
@@ -57,7 +58,7 @@ pub struct Probe {
 }
 
 #[async_trait]
-pub trait Driver: Dialect + Sized {
+pub trait Driver: Dialect + Privileges + Sized {
     type Session: Session<Self>;
 
     fn with_own_pool(&self, size: usize) -> anyhow::Result<Self>;

@@ -5,6 +5,7 @@ mod connection;
 mod dialect;
 mod epochs;
 mod errors;
+mod privileges;
 mod readers;
 mod session;
 mod values;

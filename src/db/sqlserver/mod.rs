@@ -13,6 +13,7 @@ mod high_water_mark;
 mod input;
 mod listing;
 mod output;
+mod privileges;
 mod rows;
 mod session;
 mod tunnel;

@@ -246,6 +246,11 @@ impl SystemTables {
         self.outbox_place.as_ref()
     }
 
+    /// Returns where each system table that the rules require is, or will be created.
+    pub fn locations(&self) -> impl Iterator<Item = &Location> {
+        self.inspected.iter().map(|(location, _)| location)
+    }
+
     pub fn contains(&self, table: &Table) -> bool {
         self.inspected.iter().any(|(location, _)| location.is_at(&table.schema, &table.name))
     }
@@ -365,7 +370,7 @@ fn order_columns(
 impl MissingObject {
     /// Returns whether Afterword works without this, though more slowly or without one feature. Rebuilding a table may
     /// drop such an index.
-    fn is_optional(&self) -> bool {
+    pub fn is_optional(&self) -> bool {
         match self {
             Self::Table(definition) => OPTIONAL_TABLES.contains(&definition.name),
             Self::Index(index, table) => index.suffix == BY_SET.suffix || OPTIONAL_TABLES.contains(&&*table.name),

@@ -84,10 +84,10 @@ impl LogCapture {
 
         let script = replica_identity::script(&missing_old_rows, inspection.statements);
         let statements = Vec::from_iter(script.iter().map(|statement| format!("{statement};"))).join(" ");
+        let has_begun = self.has_system_tables && self.checkpoint().await?.is_some();
         if let Err(Error { message, .. }) = self.require_ownership().await {
             problems.warn(span, message, "give this deployment its own `slot`, under [log]");
         }
-        let has_begun = self.has_system_tables && self.checkpoint().await?.is_some();
         match (self.slot().await?, inspection.missing_privilege) {
             (Some(found), _) if !found.is_compatible => {
                 let message = format!("the slot `{slot}` is another database's, or does not use `pgoutput`");

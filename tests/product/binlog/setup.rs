@@ -39,6 +39,8 @@ async fn each_wrong_setting_and_missing_grant_comes_with_the_sql_that_fixes_it()
     assert_eq!(sent, ["delete 1 {id:1,n:1}", "update 1 {id:1,item:null}"]);
 
     app.process.kill();
+    app.db.run("SET GLOBAL read_only = ON").await;
+    app.succeed(&["check"]);
     // RDS is recognised by its table of settings.
     app.db
         .run(

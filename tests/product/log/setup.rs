@@ -183,6 +183,7 @@ async fn a_polled_table_must_be_open_to_the_role() {
     let mut project = Project::new(Engine::Postgres, schema, "outbox { relay: poll }").await.migrated();
     let role = as_role(&mut project, "", "").await;
     project.db.run(&format!("GRANT ALL ON ALL TABLES IN SCHEMA public TO {role}")).await;
+    project.db.run(&format!("GRANT ALL ON __outbox_id_seq TO {role}")).await;
     project.succeed(&["check"]);
     project.db.run("ALTER TABLE outbox ENABLE ROW LEVEL SECURITY").await;
     assert_contains(&project.fail(&["check"]), &["cannot see and mark every row", "BYPASSRLS"]);

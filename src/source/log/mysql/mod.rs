@@ -95,6 +95,11 @@ impl Log for Binlog {
         setup::inspect(&mut self.database.autocommit().await?, tables).await
     }
 
+    async fn grant_statements(&self, grantee: &str) -> Result<Vec<String>> {
+        let privileges = setup::privileges(self.database.autocommit().await?.flavour);
+        Ok(privileges.map(|(privilege, _)| format!("GRANT {privilege} ON *.* TO {grantee};")).collect())
+    }
+
     async fn stream(
         &self,
         from: Lsn,

@@ -7,7 +7,8 @@ use super::hosting::{Hosting, RDS_RETENTION, RDS_TABLE};
 use super::positions;
 use crate::db::mysql::catalog::portable_name;
 use crate::db::mysql::connection::Flavour;
-use crate::db::mysql::listing::is_granted;
+use crate::db::mysql::listing::{is_granted, own_grants};
+use crate::db::mysql::privileges::own_account;
 use crate::db::mysql::session::{RowFormat, Session};
 use crate::db::mysql::values::quoted;
 use crate::error::{Code, Result};
@@ -46,9 +47,8 @@ pub async fn omits_cascades(session: &mut Session) -> Result<bool> {
 pub async fn inspect(session: &mut Session, tables: &[&Table]) -> Result<Inspection> {
     let variables = text_rows(session, VARIABLES).await?;
     let variables = HashMap::from_iter(variables.into_iter().map(|row| (row[0].clone(), row[1].clone())));
-    let grants = text_rows(session, "SHOW GRANTS").await?.concat();
-    let user = text_rows(session, "SELECT current_user()").await?.concat().concat();
-    let user = user.rsplit_once('@').map_or(user.clone(), |(name, host)| format!("{}@{}", quoted(name), quoted(host)));
+    let grants = own_grants(session).await?;
+    let user = own_account(session).await?;
     let has_rds_table = !text_rows(session, RDS_TABLE).await?.is_empty();
     let retention = if has_rds_table { text_rows(session, RDS_RETENTION).await.ok() } else { None };
     let retention = retention.map(|rows| rows.concat().concat());
@@ -97,18 +97,22 @@ fn check_settings(variables: &HashMap<String, String>, hosting: Hosting) -> Vec<
     findings
 }
 
-fn check_privileges(grants: &[String], user: &str, flavour: Flavour) -> Vec<Finding> {
+/// Returns each global privilege that the capture needs, and what it allows.
+pub fn privileges(flavour: Flavour) -> impl Iterator<Item = &'static (&'static str, &'static str)> {
     let of_flavour: &[(&str, &str)] = match flavour {
         Flavour::Mariadb => &[("BINLOG MONITOR", "see where the binlog ends")],
         Flavour::Mysql => {
             &[("REPLICATION CLIENT", "see where the binlog ends"), ("PROCESS", "take a snapshot without a lock")]
         }
     };
-    let needed = [("REPLICATION SLAVE", "read the binlog")].iter().chain(of_flavour);
+    [("REPLICATION SLAVE", "read the binlog")].iter().chain(of_flavour)
+}
+
+fn check_privileges(grants: &[String], user: &str, flavour: Flavour) -> Vec<Finding> {
     let finding = |(privilege, purpose): &(&str, &str)| {
         Finding::error(format!("the user may not {purpose}"), format!("run `GRANT {privilege} ON *.* TO {user}`"))
     };
-    needed.filter(|(privilege, _)| !is_granted(grants, privilege, "*")).map(finding).collect()
+    privileges(flavour).filter(|(privilege, _)| !is_granted(grants, privilege, "*")).map(finding).collect()
 }
 
 /// Returns why the table cannot be captured. `unsupported` is its row from `VERSIONED` or `UNSUPPORTED_COLUMNS`.

@@ -55,11 +55,11 @@ impl Hosting {
         format!("{change} with a size that the disk has")
     }
 
-    /// `role` is quoted as an identifier.
+    /// Returns the statement that lets a role read the log. `role` is quoted as an identifier.
     pub fn grant_replication(self, role: &str) -> String {
         match self {
-            Self::Rds => format!("run `GRANT rds_replication TO {role};`"),
-            _ => format!("run `ALTER ROLE {role} REPLICATION;`"),
+            Self::Rds => format!("GRANT rds_replication TO {role};"),
+            _ => format!("ALTER ROLE {role} REPLICATION;"),
         }
     }
 

@@ -188,6 +188,10 @@ impl Log for PostgresLog {
         self.inspection(tables, &[]).await
     }
 
+    async fn grant_statements(&self, grantee: &str) -> Result<Vec<String>> {
+        Ok(vec![self.hosting().await?.grant_replication(grantee)])
+    }
+
     async fn stream(
         &self,
         from: Lsn,

@@ -105,12 +105,14 @@ impl PostgresLog {
         Ok(self.rows(&format!("{PUBLICATION}{}", literal(&self.publication))).await?.pop())
     }
 
+    pub(super) async fn hosting(&self) -> Result<Hosting> {
+        Ok(Hosting::from_service_role(self.rows(SERVICE_ROLE).await?.first().and_then(|row| row.get(0))))
+    }
+
     pub(super) async fn inspection(&self, tables: &[&Table], full: &[&str]) -> Result<Inspection> {
         let Some(server) = self.rows(SERVER).await?.pop() else { return Ok(Inspection::default()) };
         let version = server.get("version");
-        let service = self.rows(SERVICE_ROLE).await?;
-        let hosting = Hosting::from_service_role(service.first().and_then(|row| row.get(0)));
-        let mut findings = server_findings(&server, hosting);
+        let mut findings = server_findings(&server, self.hosting().await?);
         if self.database.0.server.is_behind_pooler() {
             let hint = "give `url` under [log] the address of the server itself";
             findings.push(Finding::warning("a pooler may not pass a replication connection on", hint));
@@ -176,7 +178,7 @@ impl PostgresLog {
 
 fn server_findings(server: &Row, hosting: Hosting) -> Vec<Finding> {
     let raise = |setting| hosting.set_and_restart(setting, "10");
-    let grant = hosting.grant_replication(server.get("role"));
+    let grant = format!("run `{}`", hosting.grant_replication(server.get("role")));
     let unbounded = Finding::warning(
         "`max_slot_wal_keep_size` is unlimited, so the slot can fill the server's disk while Afterword is stopped",
         hosting.limit_slot_size(),

@@ -42,6 +42,8 @@ pub trait Log: Send + Sync {
     }
     /// Checks whether the server, the role and the tables are set up for capture. Changes nothing.
     async fn inspect(&self, tables: &[&Table]) -> Result<Inspection>;
+    /// Returns the statements that give a role the privileges on the server for which `inspect` tests.
+    async fn grant_statements(&self, grantee: &str) -> Result<Vec<String>>;
 
     /// Streams the transactions that commit at `from` or later. A binlog also needs a `start` at or before `from`.
     async fn stream(

@@ -22,7 +22,7 @@ fn assert_refused(reply: Reply) {
     reply.error("UNAUTHENTICATED");
 }
 
-fn sign(algorithm: Algorithm, id: &str, key: &EncodingKey, claims: &Value) -> String {
+pub fn sign(algorithm: Algorithm, id: &str, key: &EncodingKey, claims: &Value) -> String {
     let mut header = Header::new(algorithm);
     header.kid = Some(id.to_owned());
     jsonwebtoken::encode(&header, claims, key).unwrap()
@@ -91,7 +91,7 @@ async fn with_auth_disabled_every_caller_is_anonymous() {
     assert_contains(&app.fail(&["token", "--sub", "u"]), &["jwt-secret"]);
 }
 
-fn public_jwk(id: &str, algorithm: Algorithm, key: &EncodingKey) -> Value {
+pub fn public_jwk(id: &str, algorithm: Algorithm, key: &EncodingKey) -> Value {
     let mut jwk = serde_json::to_value(Jwk::from_encoding_key(key, algorithm).unwrap()).unwrap();
     jwk["kid"] = json!(id);
     jwk

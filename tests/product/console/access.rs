@@ -1,8 +1,13 @@
 //! Who may use the console, and from which origin.
 
+use aws_lc_rs::signature::{ECDSA_P256_SHA256_FIXED_SIGNING, EcdsaKeyPair};
+use axum::Router;
+use axum::routing::get;
+use jsonwebtoken::{Algorithm, EncodingKey};
 use serde_json::json;
 
 use super::{add_note, operator, project, write};
+use crate::auth::{public_jwk, sign};
 use crate::support::Engine::Sqlite;
 use crate::support::{App, Reply, assert_contains, client};
 
@@ -29,6 +34,63 @@ async fn delivery_takes_the_role_and_a_tenant_that_can_be_read() {
         assert!(app.console(&claims, "session", json!({})).await.json["delivery"].is_null());
     }
     app.await_dead(1).await;
+}
+
+#[tokio::test]
+async fn delivery_takes_the_role_from_a_token_that_the_issuer_has_signed() {
+    let [issued, foreign] = [(); 2].map(|()| {
+        let pair = EcdsaKeyPair::generate(&ECDSA_P256_SHA256_FIXED_SIGNING).unwrap();
+        EncodingKey::from_ec_der(pair.to_pkcs8v1().unwrap().as_ref())
+    });
+    let keys = json!({"keys": [public_jwk("current", Algorithm::ES256, &issued)]}).to_string();
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let settings = format!(
+        "auth = {{ jwt-secret = {{}}, jwks-url = 'http://{}/', audience = 'api', roles-claim = '/realm/roles' }}",
+        listener.local_addr().unwrap()
+    );
+    tokio::spawn(axum::serve(listener, Router::new().route("/", get(async move || keys))).into_future());
+    let app = project(Sqlite).await.with(&settings).serve().await;
+    app.receiver.refuse(400, |_| true);
+    let claims = |role| json!({"sub": "olga", "aud": "api", "tenant_id": null, "realm": {"roles": [role]}});
+    let changed = |member: &str, value| {
+        let mut claims = claims("operator");
+        claims[member] = value;
+        sign(Algorithm::ES256, "current", &issued, &claims)
+    };
+    let writer = changed("tenant_id", json!("acme"));
+    app.with_token(&writer, r#"mutation { a: notes(insert: {id: "a"}) b: notes(insert: {id: "b"}) }"#).await.data();
+    app.await_dead(2).await;
+    app.receiver.accept_all();
+    let ask = async |token: &str, call: &str, row: i64| {
+        let key = if row == 1 { "a" } else { "b" };
+        let input = json!({"capture": "__outbox", "sink": "hook", "rows": [row], "table": "notes", "key": key});
+        let request = client().post(format!("{}/console/api/delivery.{call}", app.url)).header("origin", &app.url);
+        Reply::fetch(request.bearer_auth(token).body(input.to_string())).await
+    };
+
+    let calls = || DELIVERY.into_iter().chain(["pause", "resume", "retry"]);
+    for (token, status) in [
+        (sign(Algorithm::ES256, "current", &issued, &claims("admin")), 403),
+        (changed("realm", json!(null)), 403),
+        (changed("aud", json!("web")), 401),
+        (changed("exp", json!(1)), 401),
+        (sign(Algorithm::ES256, "current", &foreign, &claims("operator")), 401),
+        (App::sign(&claims("operator")), 401),
+    ] {
+        for call in calls() {
+            assert_eq!(ask(&token, call, 1).await.status, status, "{call} with {token}");
+        }
+    }
+    assert_eq!(app.db.count("__afterword_deliveries WHERE state = 'dead'").await, 2);
+
+    let token = sign(Algorithm::ES256, "current", &issued, &claims("operator"));
+    for call in calls().filter(|call| !["discard", "replay"].contains(call)) {
+        ask(&token, call, 1).await.ok_json();
+    }
+    assert_eq!(ask(&token, "replay", 1).await.ok_json()["applied"], 1);
+    assert_eq!(app.changes().await, ["notes.insert a"]);
+    assert_eq!(ask(&token, "discard", 2).await.ok_json()["applied"], 1);
+    assert_contains(&app.log(), &["delivery.pause", "delivery.discard", "olga"]);
 }
 
 #[tokio::test]

@@ -1,6 +1,7 @@
 //! The console: its pages in a browser, its access control, and its API calls on every database.
 
 mod access;
+mod brokers;
 mod calls;
 mod frame;
 mod pages;

@@ -194,7 +194,8 @@ impl TableAdmin<'_> {
         }
         let may_be_blocked = sink.dead_blocks && backlog.dead > 0;
         let written = backlog.oldest.and_then(|time| time.parse().ok());
-        let queued = written.or(backlog.first_seen).map(age);
+        // An application's own time may be in the future, such as one of a wrong zone.
+        let queued = written.into_iter().chain(backlog.first_seen).min().map(age);
         let wants = |table: &str| self.subscription(sink).is_none_or(|it| it.lists(table));
         let tables = log.iter().flat_map(|log| &log.waiting_tables).filter(|it| wants(&it.table));
         let pause = |Pause { at, by, .. }: &Pause| PauseStatus {

@@ -217,7 +217,7 @@ pub struct Backlog {
     pub events: u64,
     pub oldest: Option<String>,
     pub oldest_row: Option<i64>,
-    /// When that row was first seen, if it is a relay's and has no time.
+    /// When that row was first seen, if it is a relay's.
     pub first_seen: Option<Timestamp>,
     pub retrying: u64,
     pub dead: u64,

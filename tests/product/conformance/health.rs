@@ -41,6 +41,16 @@ async fn a_small_backlog_without_times_is_behind_once_it_is_old(engine: Engine) 
     await_verdict(&app, "behind", "hook is behind by 2 events, and its oldest unsent change is").await;
 }
 
+#[tokio::test]
+async fn a_relayed_row_whose_time_is_in_the_future_is_behind_once_it_has_waited() {
+    let schema = "CREATE TABLE items (id {key}, aggregate_id text, payload text, created_at timestamptz)";
+    let project = Project::new(Engine::Sqlite, schema, "items { relay: poll }").await;
+    let app = project.with("dispatch.behind-after = '1s'").serve().await;
+    app.receiver.answer(|_| Answer::Hang);
+    app.db.run("INSERT INTO items (payload, created_at) VALUES ('{}', '2999-01-01T00:00:00Z')").await;
+    await_verdict(&app, "behind", "hook is behind by 1 event").await;
+}
+
 /// The receiver takes an event every few seconds, so nothing fails, and the rest waits in the leader's memory.
 async fn a_slow_receiver_of_the_log_is_behind(engine: Engine) {
     let app =

@@ -158,7 +158,9 @@ async fn a_mistaken_delete_is_found_and_back_keeps_the_place() {
     app.set_rules(&[EMIT_ALL, &RULES.replace("1d", "2s")].concat());
     assert!(app.reload().await);
     change(&app, "insert: {id: 300}").await;
-    visit(&browser, &app, "sets?table=orders&key=300", &["Inserted order 300"]).await;
+    visit(&browser, &app, "sets?table=orders&key=%20300", &["No change set matches"]).await;
+    browser.press("Try the key without its white space.").await;
+    browser.await_text(&["Inserted order 300"]).await;
     eventually("the window to close", async || (count(&browser, "td input").await == 0).then_some(())).await;
     visit(&browser, &app, "set?id=102", &["Change set 102", "Final"]).await;
     assert_eq!(count(&browser, ".heading button").await, 0);

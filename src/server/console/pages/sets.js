@@ -105,7 +105,9 @@ async function results(visit) {
     if (shown === 0) {
       const title = Object.keys(query).length > 0 ? "No change set matches" : "No change sets yet";
       const why = "Each write to a deferrable table opens one. You see those that your tenant and your roles allow.";
-      content.replaceChildren(empty(title, why));
+      const key = query.key?.trim();
+      const trimmed = key !== query.key && link("sets", { ...query, key }, "Try the key without its white space.");
+      content.replaceChildren(empty(title, trimmed || why));
     }
   };
   const finish = async (/** @type {string | undefined} */ cursor) => {

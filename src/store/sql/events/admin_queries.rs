@@ -66,7 +66,7 @@ impl<D: Driver> AdminQueries for SqlEvents<D> {
         let mut backlog = self.read(self.sql.backlog(sink, tenant)).await?.pop().unwrap_or_default();
         if self.sql.is_retry_store() {
             self.add_unparked_backlog(sink, tenant.is_none(), &mut backlog).await?;
-        } else if let (None, Some(row)) = (&backlog.oldest, backlog.oldest_row) {
+        } else if let Some(row) = backlog.oldest_row {
             backlog.first_seen = self.first_seen(row).await?;
         }
         Ok(backlog)

@@ -1,4 +1,4 @@
-//! Dates the rows of a relay that has no time column, so that its health can tell how late it is.
+//! Dates the rows of a relay, so that its health can tell how late it is even if they have no usable time.
 //!
 //! The instances note the highest row number now and then. A row is at least as old as the first note that covers it.
 

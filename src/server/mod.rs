@@ -159,7 +159,7 @@ impl Server {
         let instance = Arc::new(Instance::start()?);
         let background = async {
             tokio::join!(
-                maintenance::run(&running),
+                Box::pin(maintenance::run(&running)),
                 reload::run(&running, &signals.reload),
                 stalls::publish(&running, &instance)
             )

@@ -73,7 +73,7 @@ pub async fn reload_if_stale(running: &ServerState, used: &Arc<Deployment>, erro
 async fn reload_files(running: &ServerState, state: &mut ReloadState) {
     const WHAT: &str = "the configuration and the rules";
     let mut problems = Problems::default();
-    let loaded = running.deployment().with_new_files(&mut problems).await;
+    let loaded = Box::pin(running.deployment().with_new_files(&mut problems)).await;
     log_problems(&problems);
     let installed = loaded.and_then(|loaded| {
         let new = usable(loaded)?;
@@ -103,7 +103,8 @@ async fn load_if_changed(old: &Deployment, seen_version: i64, problems: &mut Pro
 async fn reload_schema(running: &ServerState, state: &mut ReloadState) {
     let Generation { deployment: old, for_log, .. } = running.current.borrow().clone();
     let mut problems = Problems::default();
-    let loaded = load_if_changed(&old, state.seen_version, &mut problems).await;
+    // A load's future is large. Unboxed, each caller up to `main` would have copies of it on the stack.
+    let loaded = Box::pin(load_if_changed(&old, state.seen_version, &mut problems)).await;
     state.read_failed = loaded.is_err();
     let new = match loaded {
         Ok(Some(new)) => new,

@@ -62,7 +62,7 @@ pub async fn run(listen: Option<SocketAddr>, directory: Option<PathBuf>, once: b
         stop.cancel();
         outcome.unwrap_or(Ok(()))
     };
-    tokio::try_join!(server.run(&signals), touring).map(drop)
+    tokio::try_join!(Box::pin(server.run(&signals)), touring).map(drop)
 }
 
 /// Creates and migrates the shop. Reuses the directory of an earlier demo, but never overwrites any other files.

@@ -12,9 +12,9 @@ use crate::api::caller::Context;
 use crate::api::change_sets::SetSelector;
 use crate::db::{Filter, Page, Transaction};
 use crate::error::Result;
-use crate::model::system_tables::change_sets::sets::{ID, STATE};
+use crate::model::system_tables::change_sets::sets::ID;
 use crate::store::{LogSetQuery, Visibility};
-use crate::value::{Json, Value};
+use crate::value::Json;
 
 /// How many sets of each kind one step examines.
 const STEP: usize = 10_000;
@@ -59,11 +59,11 @@ pub async fn step(
     let mut of_api = Vec::new();
     for last in ends.into_iter().filter(|_| search.has_api) {
         let mut indexed = sets::id_bounds(ID, (None, cursor.api));
-        indexed.extend(selector.state.as_deref().map(|state| sets::equal(STATE, Value::text(state))));
+        indexed.extend(search.state_filter());
         let indexed = Filter::All(indexed);
-        let end = sets::select(model, transaction, &indexed, sets::NEWEST_FIRST, Some(last), None).await?.pop();
+        let end = sets::select(model, transaction, &indexed, search.api_order(), Some(last), None).await?.pop();
         let filter = search.api_filter((end.as_ref().map(|end| end.id - 1), cursor.api))?;
-        let found = sets::select(model, transaction, &filter, sets::NEWEST_FIRST, Some(page), None).await?;
+        let found = sets::select(model, transaction, &filter, search.api_order(), Some(page), None).await?;
         let is_done = is_enough(&found, &end);
         of_api = items(found, end, selector.since);
         if is_done {

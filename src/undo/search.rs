@@ -11,7 +11,7 @@ use super::sets::{self, ChangeSet, IdBounds};
 use super::view::{self, DeltaLimit, can_see_table};
 use crate::api::caller::Context;
 use crate::api::change_sets::{Detail, SetSelector};
-use crate::db::{Comparison, Filter, Fold, Page, RowSource, Transaction};
+use crate::db::{Comparison, Filter, Fold, Page, RowSource, Sort, Transaction};
 use crate::error::{Code, Error, Result, excerpt};
 use crate::model::Table;
 use crate::model::system_tables::change_sets::sets::{CREATED_AT, ID, REQUESTER, STATE};
@@ -102,13 +102,28 @@ impl<'a> Search<'a> {
         Ok(Self { context, selector, table, has_api, log })
     }
 
+    /// The state is tested as a range, and `api_order` sorts by it, so that only the index by state and id fits. For an
+    /// equality, PostgreSQL's generic plan reads the primary key backwards, through every settled set.
+    pub fn state_filter(&self) -> Option<Filter> {
+        let state = self.selector.state.as_deref()?;
+        let bound = |comparison| Filter::Compare(STATE, comparison, Value::text(state));
+        Some(Filter::All(vec![bound(Comparison::AtLeast), bound(Comparison::AtMost)]))
+    }
+
+    /// Newest first.
+    pub fn api_order(&self) -> &'static [Sort] {
+        const BY_STATE: &[Sort] =
+            &[Sort { column: STATE, is_descending: true }, Sort { column: ID, is_descending: true }];
+        if self.selector.state.is_some() { BY_STATE } else { &BY_STATE[1..] }
+    }
+
     /// Each subquery repeats the bounds, since a planner may run it first.
     pub fn api_filter(&self, ids: IdBounds) -> Result<Filter> {
         let Self { context, selector, table, .. } = *self;
         let system_tables = sets::system_tables(context.model)?;
         let mut all = sets::id_bounds(ID, ids);
         all.push(visibility_filter(context, ids)?);
-        all.extend(selector.state.as_deref().map(|state| sets::equal(STATE, Value::text(state))));
+        all.extend(self.state_filter());
         all.extend(selector.actor.as_deref().map(|actor| sets::equal(REQUESTER, Value::text(actor))));
         all.extend(selector.since.map(|time| Filter::Compare(CREATED_AT, Comparison::AtLeast, Value::timestamp(time))));
         all.extend(selector.until.map(|time| Filter::Compare(CREATED_AT, Comparison::Less, Value::timestamp(time))));
@@ -248,7 +263,7 @@ pub async fn list(
     }
     let mut found = Vec::new();
     if let Some(filter) = api.as_ref().filter(|_| totals[0] > 0) {
-        found = sets::select(context.model, transaction, filter, sets::NEWEST_FIRST, Some(read), None).await?;
+        found = sets::select(context.model, transaction, filter, search.api_order(), Some(read), None).await?;
     }
     if let Some((log, query)) = log.filter(|_| totals[1] > 0) {
         found = merge(log.find(context, query, read).await?, found, |set| Reverse(set.created_at));

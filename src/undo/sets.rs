@@ -59,7 +59,6 @@ pub struct Terms {
 }
 
 pub const OLDEST_FIRST: &[Sort] = &[Sort { column: sets::ID, is_descending: false }];
-pub const NEWEST_FIRST: &[Sort] = &[Sort { column: sets::ID, is_descending: true }];
 
 pub fn system_tables(model: &Model) -> Result<&ChangeSetTables> {
     model.change_sets.as_ref().ok_or_else(|| Error::bad_input("no table is deferrable"))

@@ -8,6 +8,7 @@ use tokio::time::{Instant, sleep};
 use super::{KnownSink, Operator, TableAdmin};
 use crate::error::{Code, Error, Result, excerpt};
 use crate::problem::suggest;
+use crate::store::RegisteredSink;
 
 const STOP_POLL_INTERVAL: Duration = Duration::from_millis(150);
 /// Added to the time in which an instance finishes its requests or loses its lease.
@@ -58,7 +59,7 @@ impl Operator<'_> {
             }
             stores.controls.pause(sink.id, user).await?;
         }
-        self.await_stop(&sinks).await
+        self.await_stop(&sinks, None).await
     }
 
     /// Runs `work` while no instance sends to the sinks or has their events in memory. A sink that was paused stays so.
@@ -73,7 +74,7 @@ impl Operator<'_> {
             for (admin, sink) in sinks.iter().filter(|(_, sink)| sink.pause.is_none()) {
                 admin.capture.stores.controls.pause(sink.id, by).await?;
             }
-            self.await_stop(sinks).await?;
+            self.await_stop(sinks, Some(by)).await?;
             work.await
         };
         let result = pause_and_work.await;
@@ -94,7 +95,8 @@ impl Operator<'_> {
         Ok(())
     }
 
-    async fn await_stop(&self, sinks: &[CaptureSink<'_>]) -> Result<()> {
+    /// With `pauser`, a sink is paused again if another command has resumed it meanwhile.
+    async fn await_stop(&self, sinks: &[CaptureSink<'_>], pauser: Option<&str>) -> Result<()> {
         let config = &self.sources.settings.config;
         let longest_request = config.sinks.iter().map(|sink| sink.timeout).max().unwrap_or_default();
         let deadline = Instant::now() + longest_request + config.dispatch.lease + STOP_GRACE;
@@ -105,6 +107,12 @@ impl Operator<'_> {
                         "see `afterword status`, since it may have been resumed, or an instance may be stalled";
                     let name = &sink.name;
                     return Err(Error::unavailable(format!("`{name}` was paused, but has not stopped yet: {advice}")));
+                }
+                let is_resumed = |it: &RegisteredSink| it.id == sink.id && it.pause.is_none();
+                if let Some(by) = pauser
+                    && admin.capture.stores.admin.sinks().await?.iter().any(is_resumed)
+                {
+                    admin.capture.stores.controls.pause(sink.id, by).await?;
                 }
                 sleep(STOP_POLL_INTERVAL).await;
             }

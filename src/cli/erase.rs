@@ -21,7 +21,7 @@ pub struct Erase {
     /// Also erase the rows that point at it, or once did, and those that point at them
     #[arg(long)]
     cascade: bool,
-    /// Also give up the unsent events of a row that still exists
+    /// Also give up the unsent events of a row that still exists, or of another deployment's sinks
     #[arg(long)]
     force: bool,
     /// Print what it would erase, and change nothing
@@ -73,9 +73,8 @@ fn print(report: &ErasureReport, request: &ErasureRequest) -> anyhow::Result<()>
     if report.discarded > 0 {
         say(format!("{discarded} {} that had not been sent", count_events(report.discarded)))?;
     }
-    if report.unsent_of_existing_rows > 0 && !request.is_forced {
-        let events = count_events(report.unsent_of_existing_rows);
-        say(format!("this needs `--force`, because a row that still exists has {events} unsent"))?;
+    if let Some(reason) = report.reason_to_force().filter(|_| !request.is_forced) {
+        say(format!("this needs `--force`, because {reason}"))?;
     }
     say("it cannot reach:")?;
     report.unreachable.iter().try_for_each(|place| say(without_controls(&format!("  {place}"))))

@@ -191,7 +191,8 @@ impl CelFilter {
         (self.reads_old || self.reads_changed) && self.decision_without_row(op, table, None).is_none()
     }
 
-    fn decision_without_row(&self, op: &str, table: &str, tenant: Option<&str>) -> Option<bool> {
+    /// Returns `None` if the row, or a tenant that is not given, may decide.
+    pub fn decision_without_row(&self, op: &str, table: &str, tenant: Option<&str>) -> Option<bool> {
         let mut context = Context::with_env(self.env.clone());
         context.add_variable_from_value("op", op);
         context.add_variable_from_value("table", table);

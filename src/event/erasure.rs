@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::supersession::RowChange;
-use super::{Event, stable_hash};
+use super::{Event, EventOp, stable_hash};
 
 /// The member that marks an erased JSON object. In an outbox payload its value is an `Erasure`, and in a row image `true`.
 pub const ERASED: &str = "__afterword_erased";
@@ -32,7 +32,8 @@ impl Erasure {
 impl Event {
     /// Returns whether the event says that its row is gone, for which the key is enough.
     pub fn removes_row(&self) -> bool {
-        matches!(self.row_change(), Some(RowChange::Delete))
+        // An outbox event from before a change of the primary key has no subject.
+        self.op == EventOp::Delete && self.relayed.is_none() || matches!(self.row_change(), Some(RowChange::Delete))
     }
 
     /// Returns whether an erasure has left nothing to send. A consumer would take the key alone for an empty row.

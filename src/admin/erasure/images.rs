@@ -4,17 +4,17 @@ use std::borrow::Cow;
 
 use serde_json::value::RawValue;
 
-use super::rows::{Key, key_columns};
+use super::keys::{Key, key_columns};
+use super::layouts::Layout;
 use crate::api::write::image::CAUSE;
-use crate::event::{ERASED, Erasure, Event, PayloadKind};
-use crate::model::Table;
+use crate::event::{ERASED, Erasure, Event, EventSchema, OriginalEvent, PayloadKind};
 use crate::source::CaptureSettings;
 use crate::value::json::{self, ObjectWriter};
 
 #[derive(Clone, Copy)]
 pub enum Image<'a> {
-    /// A row in an event, whose members are named by `event-fields`.
-    Payload(&'a str),
+    /// A row in an event, whose members are named by `event-fields`. The log stores the schema that names its key.
+    Payload(&'a str, Option<&'a EventSchema>),
     /// A row whose members are named by its columns.
     Row(&'a str),
     /// The same, in a change set. Its tenant stays, since that decides who may see the delta.
@@ -26,37 +26,14 @@ type Members<'a> = Vec<(Cow<'a, str>, &'a RawValue)>;
 impl<'a> Image<'a> {
     /// Text that is no JSON object has no members.
     fn members(self) -> Members<'a> {
-        let (Self::Payload(text) | Self::Row(text) | Self::Delta(text)) = self;
+        let (Self::Payload(text, _) | Self::Row(text) | Self::Delta(text)) = self;
         json::members(text).unwrap_or_default()
     }
 }
 
-/// The names under which each of a table's columns may be stored, in order of preference.
-pub struct Layout<'a> {
-    pub table: &'a Table,
-    fields: Vec<Vec<&'a str>>,
-    columns: Vec<Vec<&'a str>>,
-}
-
-impl<'a> Layout<'a> {
-    pub fn new(table: &'a Table) -> Self {
-        let column_names = |column: usize| {
-            let former = table.identity.former_columns.iter().filter(move |it| it.position == Some(column));
-            std::iter::once(&*table.columns[column].name).chain(former.map(|it| &*it.name))
-        };
-        let field_names = |&column: &usize| {
-            let fields = table.events.iter().flat_map(|rule| &rule.fields).filter(|field| field.column == column);
-            fields.map(|field| &*field.name).chain(column_names(column)).collect()
-        };
-        Self {
-            table,
-            fields: table.all_columns.iter().map(field_names).collect(),
-            columns: table.all_columns.iter().map(|&column| column_names(column).collect()).collect(),
-        }
-    }
-
+impl Layout<'_> {
     fn position(&self, image: Image, members: &Members, column: usize) -> Option<usize> {
-        let names = if let Image::Payload(_) = image { &self.fields[column] } else { &self.columns[column] };
+        let names = if let Image::Payload(..) = image { &self.fields[column] } else { &self.columns[column] };
         names.iter().find_map(|name| members.iter().position(|(member, _)| member == name))
     }
 
@@ -64,7 +41,8 @@ impl<'a> Layout<'a> {
     pub fn values(&self, image: Image, columns: &[usize]) -> Option<Key> {
         let members = image.members();
         let value = |&column: &usize| json::scalar_text(members[self.position(image, &members, column)?].1.get());
-        columns.iter().map(|column| value(column).map(Cow::into_owned)).collect()
+        let values: Option<Key> = columns.iter().map(|column| value(column).map(Cow::into_owned)).collect();
+        values.filter(|values| !values.is_empty())
     }
 
     /// Returns the members that stay, and whether there are others.
@@ -72,10 +50,18 @@ impl<'a> Layout<'a> {
         let mut members = image.members();
         members.retain(|(name, _)| name != ERASED);
         let tenant = self.table.tenant.filter(|_| matches!(image, Image::Delta(_)));
-        let kept = key_columns(self.table).iter().copied().chain(tenant);
-        let kept = Vec::from_iter(kept.filter_map(|column| self.position(image, &members, column)));
-        let (kept, values): (Vec<_>, Vec<_>) =
-            members.into_iter().enumerate().partition(|(at, (name, _))| kept.contains(at) || name == CAUSE);
+        let position = |column: &usize| self.position(image, &members, *column);
+        let key = key_columns(self.table);
+        let former_key = self.former_key.iter().filter(|_| key.iter().any(|column| position(column).is_none()));
+        let kept = Vec::from_iter(key.iter().chain(former_key.flatten()).chain(&tenant).filter_map(position));
+        let is_event_key = |name: &str| match image {
+            Image::Payload(_, Some(schema)) => {
+                schema.key.iter().any(|&at| schema.fields.get(at).is_some_and(|field| field.0 == name))
+            }
+            _ => false,
+        };
+        let (kept, values): (Vec<_>, Vec<_>) = (members.into_iter().enumerate())
+            .partition(|(at, (name, _))| kept.contains(at) || name == CAUSE || is_event_key(name));
         (kept.into_iter().map(|(_, member)| member).collect(), !values.is_empty())
     }
 
@@ -114,11 +100,14 @@ impl<'a> Layout<'a> {
             return;
         }
         event.erasure = Some(Box::new(erasure_of(event, settings)));
-        event.payload = self.erase(Image::Payload(&event.payload), None);
+        let erase = |payload: &str| self.erase(Image::Payload(payload, event.schema.as_deref()), None);
+        event.payload = erase(&event.payload);
         event.previous = None;
         if let Some(extras) = event.logged.as_mut().and_then(|logged| logged.extras.as_mut()) {
             extras.before = None;
-            extras.original = None;
+            // A filter that reads no row still needs the original, to tell whether its sink got that.
+            extras.original =
+                extras.original.as_ref().map(|it| OriginalEvent { payload: erase(&it.payload), previous: None });
             extras.json_nulls = Default::default();
         }
         if let Some(relayed) = &mut event.relayed {
@@ -149,7 +138,7 @@ pub fn payloads(event: &Event) -> Vec<Image<'_>> {
         original.map(|original| &original.payload),
         original.and_then(|original| original.previous.as_ref()),
     ];
-    all.into_iter().flatten().map(|text| Image::Payload(text)).collect()
+    all.into_iter().flatten().map(|text| Image::Payload(text, event.schema.as_deref())).collect()
 }
 
 pub fn delta_images(event: &Event) -> Vec<Image<'_>> {

@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use super::images::Image;
-use super::rows::{ErasedRows, Key, MAX_ROWS, key_columns, parse_subject};
+use super::keys::{Key, key_columns, parse_subject};
+use super::layouts::Origin;
+use super::rows::{ErasedRows, MAX_ROWS};
 use super::scan::read;
 use super::{Eraser, ErasureRequest};
 use crate::db::{Filter, Matching, Select};
@@ -11,7 +13,7 @@ use crate::error::{Code, Error, Result, excerpt};
 use crate::model::catalog::Column;
 use crate::model::{Table, TableId};
 use crate::problem::{quoted, suggest};
-use crate::value::json::ObjectWriter;
+use crate::value::json::{self, ObjectWriter};
 use crate::value::{Kind, LazyJson, Row, Value};
 
 const KEYS_PER_QUERY: usize = 500;
@@ -33,20 +35,28 @@ impl LiveRows {
 }
 
 fn parse_value(column: &Column, text: &str) -> Result<Value> {
-    // SQLite stores a number as such in a column without a type, and finds it only as such.
-    if let Some(number) = text.parse().ok().filter(|_| column.kind == Kind::Untyped) {
-        return Ok(Value::Int(number));
-    }
-    let json = Value::text(text).to_json();
-    let input = LazyJson::parse(&json, 1).map_err(|_| Error::bad_input("the key is not valid text"))?;
+    let is_json = matches!(column.kind, Kind::Array(_) | Kind::Json) && json::is_valid(text);
+    let json = if is_json { text.to_owned() } else { Value::text(text).to_json() };
+    let input = LazyJson::parse(&json, json::MAX_DEPTH).map_err(|_| Error::bad_input("the key is not valid text"))?;
     Value::from_input(&input, &column.kind).map_err(|why| Error::bad_input(format!("`{}` {why}", column.name)))
 }
 
 /// Leaves out the keys that do not fit their columns, as after a change of type. No row has such a key.
 fn parse_keys(table: &Table, columns: &[usize], keys: &[Key]) -> Vec<Row> {
-    let parse =
-        |key: &Key| columns.iter().zip(key).map(|(&at, text)| parse_value(&table.columns[at], text).ok()).collect();
-    keys.iter().filter_map(parse).collect()
+    let columns = table.columns_at(columns);
+    let mut rows = Vec::new();
+    for key in keys {
+        let row: Option<Row> = columns.iter().zip(key).map(|(column, text)| parse_value(column, text).ok()).collect();
+        let Some(row) = row else { continue };
+        // In a column without a type SQLite tells a number from its text, which a subject does not.
+        let as_number = |((column, text), value): ((&&Column, &String), &Value)| {
+            let number = text.parse().ok().filter(|it: &i64| column.kind == Kind::Untyped && it.to_string() == *text);
+            number.map_or(value.clone(), Value::Int)
+        };
+        let with_numbers = Row::from_iter(columns.iter().zip(key).zip(&row).map(as_number));
+        rows.extend((with_numbers != row).then_some(with_numbers).into_iter().chain([row]));
+    }
+    rows
 }
 
 fn to_key(row: &[Value]) -> Option<Key> {
@@ -58,7 +68,7 @@ impl<'a> Eraser<'a> {
     pub(super) async fn named_row(&self, request: &ErasureRequest<'_>) -> Result<ErasedRows<'a>> {
         let table = self.find_table(request.table)?;
         let columns = key_columns(table);
-        let Some(mut key) = parse_subject(table, request.key) else {
+        let Some(mut key) = parse_subject(table, columns, request.key) else {
             let names = quoted(columns.iter().map(|&at| &table.columns[at].name));
             let message = format!("the key of `{}` is {names}: join their values with `:`", table.aggregate);
             return Err(Error::bad_input(message));
@@ -117,15 +127,14 @@ impl<'a> Eraser<'a> {
 
     async fn read_rows(
         &self,
-        table: &Table,
+        table: &'a Table,
         keys: &[Key],
         rows: &mut ErasedRows<'a>,
         live: &mut LiveRows,
     ) -> Result<()> {
-        let model = &self.sources.settings.model;
         let key = key_columns(table);
-        let referenced = table.children.iter().flat_map(|&fk| &model.foreign_keys[fk].referenced);
-        let columns = BTreeSet::from_iter(key.iter().chain(referenced).chain(&table.guards.soft_delete).copied());
+        let columns = key.iter().chain(rows.telling_columns(table)).chain(&table.guards.soft_delete);
+        let columns = BTreeSet::from_iter(columns.copied());
         let columns = Vec::from_iter(columns);
         let keys = parse_keys(table, key, keys);
         let select = Select::matching(table, Matching::on(key, &keys), Filter::EVERYTHING, &columns);
@@ -138,10 +147,10 @@ impl<'a> Eraser<'a> {
                 row[column] = cell;
             }
             object.close();
-            let image = [Image::Row(&json)];
-            rows.follow(&table.aggregate, &image)?;
+            let (origin, image) = (Origin::undated(&table.aggregate), [Image::Row(&json)]);
+            rows.follow(origin, &image)?;
             live.stored += 1;
-            let found = rows.identify(&table.aggregate, &image).filter(|_| !table.guards.is_soft_deleted(&row));
+            let found = rows.identify(origin, &image).filter(|_| !table.guards.is_soft_deleted(&row));
             live.existing.extend(found.map(|(_, key)| (table.id, key)));
         }
         Ok(())

@@ -2,6 +2,7 @@
 //! cascade indexes.
 
 use super::images::{Image, delta_images, payloads};
+use super::layouts::Origin;
 use super::rows::ErasedRows;
 use super::{Eraser, StoreCounts, StoreKind};
 use crate::error::Result;
@@ -20,15 +21,17 @@ pub struct FoundInLog {
     has_index_entries: bool,
 }
 
+/// The first is the row's key.
 fn restored_images(row: &RestoredRow) -> Vec<Image<'_>> {
     let originals = row.events.iter().flat_map(|it| [Some(&it.original.payload), it.original.previous.as_ref()]);
     let all = [Some(&row.key), row.payload.as_ref()].into_iter().chain(originals);
-    all.flatten().map(|text| Image::Payload(text)).collect()
+    all.flatten().map(|text| Image::Payload(text, None)).collect()
 }
 
 fn erase_restored_row(rows: &ErasedRows, row: &mut RestoredRow) {
-    let Some((layout, _)) = rows.identify_subject(&row.table, &row.subject) else { return };
-    let erase = |payload: &mut String| *payload = layout.erase(Image::Payload(payload), None);
+    let found = rows.identify_logged(Origin::undated(&row.table), &row.subject, &restored_images(row));
+    let Some((layout, _)) = found else { return };
+    let erase = |payload: &mut String| *payload = layout.erase(Image::Payload(payload, None), None);
     row.payload.iter_mut().for_each(erase);
     row.fields.clear();
     for event in &mut row.events {
@@ -40,7 +43,7 @@ fn erase_restored_row(rows: &ErasedRows, row: &mut RestoredRow) {
 /// Returns whether the event has values of an erased row, and whether its delta has.
 fn inspect(rows: &mut ErasedRows, event: &Event) -> Result<[bool; 2]> {
     if event.relayed.is_none() {
-        rows.follow(&event.aggregate, &[payloads(event), delta_images(event)].concat())?;
+        rows.follow(Origin::of_event(event), &[payloads(event), delta_images(event)].concat())?;
     }
     let Some((layout, _)) = rows.identify_event(event) else { return Ok([false; 2]) };
     Ok([layout.event_has_values(event), layout.has_values(&delta_images(event))])
@@ -86,9 +89,10 @@ impl Eraser<'_> {
         while let Some((block, restored)) = stores.restored_rows_after(after).await? {
             after = block;
             for row in &restored {
-                let images = restored_images(row);
-                rows.follow(&row.table, &images)?;
-                if rows.identify_subject(&row.table, &row.subject).is_some_and(|(it, _)| it.has_values(&images)) {
+                let (origin, images) = (Origin::undated(&row.table), restored_images(row));
+                rows.follow(origin, &images)?;
+                let erased = rows.identify_logged(origin, &row.subject, &images);
+                if erased.is_some_and(|(layout, _)| layout.has_values(&images[1..])) {
                     found.restored_blocks.push(block);
                     counts.add(StoreKind::ChangeSets, 1);
                 }
@@ -103,7 +107,7 @@ impl Eraser<'_> {
     }
 
     async fn find_indexed_values(&self, log: &LogCapture, rows: &ErasedRows<'_>, should_erase: bool) -> Result<u64> {
-        let is_erased = |table: &str, row: &str| rows.identify(table, &[Image::Row(row)]).is_some();
+        let is_erased = |table: &str, row: &str| rows.identify(Origin::undated(table), &[Image::Row(row)]).is_some();
         log.find_indexed_values(&self.sources.settings, &rows.table_names(), should_erase, is_erased).await
     }
 

@@ -4,7 +4,8 @@
 //! only when a round finds nothing, which also catches whatever an undo, a release or a retry has copied meanwhile.
 //! Every step can be repeated, so an interrupted erasure is finished by running it again.
 //!
-//! - `rows` knows which rows are erased, and `images` removes their values from JSON. Neither does I/O.
+//! - `rows` knows which rows are erased, by their `keys`. `layouts` knows how a record of any age names its table and
+//!   its columns, and `images` removes the values from its JSON. None of them does I/O.
 //! - `live` looks the rows up in their own tables.
 //! - `tables` searches and rewrites the outbox, the history, the API's change sets and the stored answers, and `log`
 //!   does the same for a log capture.
@@ -12,8 +13,11 @@
 //! - `records` leaves the record.
 
 mod images;
+mod keys;
+mod layouts;
 mod live;
 mod log;
+mod record_tables;
 mod records;
 mod rows;
 mod scan;
@@ -31,6 +35,7 @@ use crate::model::catalog::Catalog;
 use crate::model::system_tables::{RETRY_STORE, retry_store_name};
 use crate::source::Sources;
 use crate::undo::LogUndo;
+use keys::{comparable_key, key_columns};
 use live::LiveRows;
 use log::FoundInLog;
 use rows::ErasedRows;
@@ -100,6 +105,8 @@ pub struct ErasureReport {
     pub discarded: u64,
     /// The unsent events of rows that still exist.
     pub unsent_of_existing_rows: u64,
+    /// The unsent deletes that sinks outside this configuration wait for.
+    pub unsent_deletes_of_other_sinks: u64,
     /// Where else the values may be.
     pub unreachable: Vec<String>,
 }
@@ -127,15 +134,19 @@ impl<'a> Eraser<'a> {
             let unsent = UnsentEvents::find(&operator, &rows, &found).await?;
             report.add(&found.counts, &unsent);
             report.rows = rows.count_by_table();
-            report.unreachable = self.unreachable(&rows, &found.live);
-            if round == 0 && found.counts.0.is_empty() && found.live.stored == 0 && request.key != request.key.trim() {
+            report.unreachable = self.unreachable(&rows, &found);
+            let (table, key) = &rows.list[0];
+            let is_padded = comparable_key(table, key_columns(table), key).iter().any(|it| it != it.trim());
+            if round == 0 && is_padded && found.counts.0.is_empty() && found.live.stored == 0 {
                 return Err(Error::bad_input("no row has this key, which begins or ends with white space"));
             }
             if request.is_dry_run {
                 return Ok(report);
             }
-            if unsent.of_existing_rows > 0 && !request.is_forced {
-                return Err(needs_force(unsent.of_existing_rows, round > 0));
+            if let Some(reason) = report.reason_to_force().filter(|_| !request.is_forced) {
+                let state = if round > 0 { "the erasure is not finished" } else { "nothing was erased" };
+                let advice = "wait for their delivery, or add `--force` to give them up";
+                return Err(Error::new(Code::Conflict, format!("{state}, because {reason}: {advice}")));
             }
             record.add_rows(&rows).await?;
             if found.counts.0.is_empty() {
@@ -151,16 +162,18 @@ impl<'a> Eraser<'a> {
         Err(Error::new(Code::Conflict, format!("values are still stored after {MAX_ROUNDS} passes: {advice}")))
     }
 
-    /// With `--cascade`, a search can find further rows, whose records it may already have passed. So it is repeated
-    /// until it finds no new row.
+    /// A search can find further rows or keys, whose records it may already have passed. So it is repeated until it
+    /// learns nothing new.
     async fn search(&self, rows: &mut ErasedRows<'a>, is_first: bool) -> Result<Found> {
         self.await_log(rows).await?;
+        self.look_up(rows).await?;
         loop {
-            let live = self.look_up(rows).await?;
             let known = rows.discoveries();
             let mut counts = StoreCounts::default();
             let log = self.search_log(rows, &mut counts).await?;
             let tables = self.search_tables(rows, is_first, &mut counts).await?;
+            // This comes last, or the events of a row that was inserted meanwhile would count as a deleted row's.
+            let live = self.look_up(rows).await?;
             if rows.discoveries() == known {
                 return Ok(Found { live, tables, log, counts });
             }
@@ -179,11 +192,15 @@ impl<'a> Eraser<'a> {
         }
     }
 
-    fn unreachable(&self, rows: &ErasedRows, live: &LiveRows) -> Vec<String> {
+    fn unreachable(&self, rows: &ErasedRows, Found { live, tables, .. }: &Found) -> Vec<String> {
         let settings = &self.sources.settings;
         let mut places = Vec::new();
         if live.stored > 0 {
             places.push(format!("your own tables, which still have {}", crate::undo::count_rows(live.stored)));
+        }
+        places.extend(rows.unmatched_records());
+        for name in &tables.other_outboxes {
+            places.push(format!("the unsent events in `{name}`: run `erase` with that `outbox-table` too"));
         }
         let is_subscribed = |sink: &&String| rows.tables().any(|it| settings.subscriptions[*sink].lists(&it.aggregate));
         let sinks = Vec::from_iter(settings.subscriptions.keys().filter(is_subscribed));
@@ -213,12 +230,18 @@ impl ErasureReport {
         }
         self.discarded += unsent.discarded;
         self.unsent_of_existing_rows += unsent.of_existing_rows;
+        self.unsent_deletes_of_other_sinks += unsent.for_other_sinks;
     }
-}
 
-fn needs_force(events: u64, has_begun: bool) -> Error {
-    let state = if has_begun { "the erasure is not finished" } else { "nothing was erased" };
-    let events = count_events(events);
-    let advice = "wait for their delivery, delete the row first, or add `--force` to give them up";
-    Error::new(Code::Conflict, format!("{state}, because a row that still exists has {events} unsent: {advice}"))
+    /// Says why the erasure needs `--force`, if it does.
+    pub fn reason_to_force(&self) -> Option<String> {
+        match (self.unsent_of_existing_rows, self.unsent_deletes_of_other_sinks) {
+            (0, 0) => None,
+            (0, deletes) => Some(format!(
+                "a sink outside this configuration waits for {}, and its filter may need the values",
+                count_events(deletes)
+            )),
+            (events, _) => Some(format!("a row that still exists has {} unsent", count_events(events))),
+        }
+    }
 }

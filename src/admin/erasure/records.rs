@@ -6,7 +6,8 @@
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::rows::{ErasedRows, parse_subject, subject};
+use super::keys::{key_columns, parse_subject, subject};
+use super::rows::ErasedRows;
 use super::scan::{read, scan};
 use super::{ErasureRequest, StoreCounts};
 use crate::db::{Access, Comparison, Database, Deadline, Filter, Page, RowSource, Select, Sort};
@@ -86,7 +87,7 @@ impl<'a> ErasureRecords<'a> {
         let mut interrupted = Vec::new();
         for record in self.named_rows(Filter::IsNull(FINISHED), ROWS_PER_INSERT).await? {
             let [table, key] = [TABLE, KEY].map(|at| record[at].as_text().unwrap_or_default());
-            let is_named = rows.identify_subject(&table, &key).is_some();
+            let is_named = rows.may_include(&table, Some(&key));
             interrupted.extend(record[STARTED].as_int().filter(|_| is_named));
         }
         let mut completed = Vec::new();
@@ -95,7 +96,8 @@ impl<'a> ErasureRecords<'a> {
             scan(self.database, self.table, KEY + 1, equals(STARTED, Value::Int(started)), |record| {
                 let [name, key] = [TABLE, KEY].map(|at| record[at].as_text().unwrap_or_default());
                 let table = rows.tables().find(|table| table.all_names().any(|it| it == name));
-                match table.and_then(|table| Some((table, parse_subject(table, &key)?))).filter(|_| request.cascades) {
+                let row = table.and_then(|table| Some((table, parse_subject(table, key_columns(table), &key)?)));
+                match row.filter(|_| request.cascades) {
                     Some((table, key)) => rows.add(table, key)?,
                     None => is_covered &= record[NUMBER] == Value::Int(0),
                 }

@@ -1,82 +1,39 @@
 //! The rows that an erasure covers. It recognises their stored records, and with `--cascade` it adds each row that
 //! references one of them. No I/O.
 
-use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
-use percent_encoding::percent_decode_str;
-
-use super::images::{Image, Layout};
+use super::images::{Image, delta_images, payloads};
+use super::keys::{Key, comparable_key, key_columns, parse_subject};
+use super::layouts::{Layout, Layouts, Origin};
 use crate::error::{Error, Result};
-use crate::event::{self, Event};
-use crate::model::catalog::Column;
+use crate::event::Event;
 use crate::model::{ForeignKeyId, Model, Table, TableId};
-use crate::value::{Kind, temporal};
+use crate::problem::quoted;
 
 /// The rows are kept in memory.
 pub const MAX_ROWS: usize = 250_000;
-
-/// The values of some columns, each as text.
-pub type Key = Vec<String>;
 
 pub struct ErasedRows<'a> {
     model: &'a Model,
     cascades: bool,
     /// Every table that can have such rows.
-    tables: BTreeMap<TableId, TableRows<'a>>,
-    /// By present and former name.
-    ids: foldhash::HashMap<&'a str, TableId>,
+    tables: BTreeMap<TableId, TableRows>,
+    layouts: Layouts<'a>,
     /// In the order in which they were found, beginning with the row that the operator named.
     pub list: Vec<(&'a Table, Key)>,
-    /// The values by which each foreign key would reference one of the rows, in the form of `comparable`.
+    /// The values by which each foreign key would reference one of the rows, in the form of `comparable_key`.
     references: HashMap<ForeignKeyId, HashSet<Key>>,
     /// The same values as they were found, until `live` has looked for the rows that have them.
     pub new_references: BTreeMap<ForeignKeyId, Vec<Key>>,
 }
 
-struct TableRows<'a> {
-    layout: Layout<'a>,
-    /// In the form of `comparable`.
+/// One table's erased rows. All keys are in the form of `comparable_key`.
+#[derive(Default)]
+struct TableRows {
     keys: foldhash::HashSet<Key>,
-}
-
-/// Returns the form that all spellings of one value share.
-fn comparable(column: &Column, text: &str) -> String {
-    let is_time = matches!(column.kind, Kind::Timestamp | Kind::TimestampTz);
-    if let Some(micros) = is_time.then(|| temporal::unix_micros(text)).flatten() {
-        micros.to_string()
-    } else if column.collation.as_ref().is_some_and(|name| name.ends_with("_ci")) {
-        text.to_lowercase()
-    } else {
-        column.equality.canonical(text).into_owned()
-    }
-}
-
-fn comparable_key(table: &Table, columns: &[usize], key: &[impl AsRef<str>]) -> Key {
-    if table.relay.is_some() {
-        return key.iter().map(|text| text.as_ref().to_owned()).collect();
-    }
-    columns.iter().zip(key).map(|(&at, text)| comparable(&table.columns[at], text.as_ref())).collect()
-}
-
-/// Returns the columns by which the table's records name their row.
-pub fn key_columns(table: &Table) -> &[usize] {
-    table.events.as_ref().map_or(&table.key, |rule| &rule.key)
-}
-
-pub fn subject(key: &Key) -> String {
-    event::subject(&Vec::from_iter(key.iter().map(Cow::from)))
-}
-
-/// Reverses `subject`. Returns `None` if the text has another number of values than the table's key.
-pub fn parse_subject(table: &Table, text: &str) -> Option<Key> {
-    let decode = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
-    let count = if table.relay.is_some() { 1 } else { key_columns(table).len() };
-    if count == 1 {
-        let decoded = vec![decode(text)];
-        return Some(if subject(&decoded) == text { decoded } else { vec![text.to_owned()] });
-    }
-    Some(Key::from_iter(text.split(':').map(decode))).filter(|key| key.len() == count)
+    /// For each primary key that the table has had, the rows' values in its columns, with their present keys.
+    former_keys: BTreeMap<Vec<usize>, HashMap<Key, Key>>,
 }
 
 /// Returns the table, and those above and below it by inheritance under whose names its rows can be recorded.
@@ -96,21 +53,18 @@ impl<'a> ErasedRows<'a> {
                 pending.extend(children.filter(|it| cascades && it.relay.is_none() && !key_columns(it).is_empty()));
             }
         }
-        let tables = ids.iter().map(|&id| &model.tables[id]);
-        let empty = |table: &'a Table| (table.id, TableRows { layout: Layout::new(table), keys: Default::default() });
-        Self {
-            model,
-            cascades,
-            ids: tables.clone().flat_map(|table| table.all_names().map(|name| (name, table.id))).collect(),
-            tables: tables.map(empty).collect(),
-            list: Vec::new(),
-            references: HashMap::new(),
-            new_references: BTreeMap::new(),
+        let layouts = Layouts::new(model, |table| ids.contains(&table.id));
+        let mut tables = BTreeMap::from_iter(ids.iter().map(|&id| (id, TableRows::default())));
+        for layout in layouts.all() {
+            let former = layout.former_key.clone().map(|columns| (columns, HashMap::new()));
+            tables.entry(layout.table.id).or_default().former_keys.extend(former);
         }
+        let (list, references, new_references) = Default::default();
+        Self { model, cascades, tables, layouts, list, references, new_references }
     }
 
     pub fn tables(&self) -> impl Iterator<Item = &'a Table> {
-        self.tables.values().map(|rows| rows.layout.table)
+        self.tables.keys().map(|&id| &self.model.tables[id])
     }
 
     pub fn covers(&self, table: &Table) -> bool {
@@ -119,7 +73,7 @@ impl<'a> ErasedRows<'a> {
 
     /// Returns every name under which the tables' records may be stored.
     pub fn table_names(&self) -> Vec<String> {
-        self.ids.keys().map(|name| name.to_string()).collect()
+        self.layouts.names().map(String::from).collect()
     }
 
     pub fn count_by_table(&self) -> BTreeMap<String, u64> {
@@ -132,7 +86,8 @@ impl<'a> ErasedRows<'a> {
 
     /// Returns a number that grows whenever a search may have missed records, because of what it has learnt since.
     pub fn discoveries(&self) -> usize {
-        self.list.len() + self.references.values().map(HashSet::len).sum::<usize>()
+        let former_keys = self.tables.values().flat_map(|rows| rows.former_keys.values()).map(HashMap::len);
+        self.list.len() + self.references.values().map(HashSet::len).chain(former_keys).sum::<usize>()
     }
 
     pub fn add(&mut self, table: &'a Table, key: Key) -> Result<()> {
@@ -166,36 +121,64 @@ impl<'a> ErasedRows<'a> {
         }
     }
 
-    fn table_rows(&self, name: &str) -> Option<&TableRows<'a>> {
-        self.tables.get(self.ids.get(name)?)
+    /// Returns the columns of a row's own record from which `follow` can learn more.
+    pub fn telling_columns(&self, table: &'a Table) -> impl Iterator<Item = &usize> {
+        let referenced = table.children.iter().flat_map(|&fk| &self.model.foreign_keys[fk].referenced);
+        referenced.chain(self.tables[&table.id].former_keys.keys().flatten())
     }
 
-    /// Returns the layout of a record's table and the comparable key of its row, if that row is erased.
-    pub fn identify(&self, table: &str, images: &[Image]) -> Option<(&Layout<'a>, Key)> {
-        let TableRows { layout, keys } = self.table_rows(table)?;
-        let columns = key_columns(layout.table);
-        let key = images.iter().find_map(|image| layout.values(*image, columns))?;
-        Some((layout, comparable_key(layout.table, columns, &key))).filter(|(_, key)| keys.contains(key))
+    /// Returns the layout of a record and the comparable key of its row, if that row is erased.
+    pub fn identify(&self, origin: Origin, images: &[Image]) -> Option<(&Layout<'a>, Key)> {
+        let layout = self.layouts.of(origin)?;
+        let values = |columns: &[usize]| images.iter().find_map(|image| layout.values(*image, columns));
+        Some((layout, self.erased_key(layout, values)?))
     }
 
-    /// Like `identify`, for a record that has its row's subject.
-    pub fn identify_subject(&self, table: &str, subject: &str) -> Option<(&Layout<'a>, Key)> {
-        let TableRows { layout, keys } = self.table_rows(table)?;
-        let key = comparable_key(layout.table, key_columns(layout.table), &parse_subject(layout.table, subject)?);
-        keys.contains(&key).then_some((layout, key))
+    /// `values` returns a record's values in the given columns, if it has them.
+    fn erased_key(&self, layout: &Layout, values: impl Fn(&[usize]) -> Option<Key>) -> Option<Key> {
+        let rows = &self.tables[&layout.table.id];
+        let comparable = |columns: &[usize]| Some(comparable_key(layout.table, columns, &values(columns)?));
+        let by_former_key = || {
+            let columns = layout.former_key.as_ref()?;
+            rows.former_keys[columns].get(&comparable(columns)?).cloned()
+        };
+        comparable(key_columns(layout.table)).filter(|key| rows.keys.contains(key)).or_else(by_former_key)
+    }
+
+    /// Like `identify`, for a record of the log. Its subject is quicker to read, but may be of a former primary key.
+    pub fn identify_logged(&self, origin: Origin, subject: &str, images: &[Image]) -> Option<(&Layout<'a>, Key)> {
+        let layout = self.layouts.of(origin)?;
+        if !self.tables[&layout.table.id].former_keys.is_empty() {
+            return self.identify(origin, images);
+        }
+        Some((layout, self.erased_key(layout, |columns| parse_subject(layout.table, columns, subject))?))
     }
 
     pub fn identify_event(&self, event: &Event) -> Option<(&Layout<'a>, Key)> {
-        self.identify_subject(&event.aggregate, event.subject.as_deref()?)
+        let (origin, images) = (Origin::of_event(event), [payloads(event), delta_images(event)].concat());
+        if event.logged.is_some() {
+            self.identify_logged(origin, event.subject.as_deref()?, &images)
+        } else {
+            self.identify(origin, &images)
+        }
     }
 
-    pub fn has_rows_in(&self, table: &str) -> bool {
-        self.table_rows(table).is_some_and(|rows| !rows.keys.is_empty())
+    /// Returns whether a subject from any time, or else any row at all, may be that of an erased row.
+    pub fn may_include(&self, table: &str, subject: Option<&str>) -> bool {
+        self.layouts.named(table).any(|layout| match subject {
+            Some(subject) => self.erased_key(layout, |columns| parse_subject(layout.table, columns, subject)).is_some(),
+            None => !self.tables[&layout.table.id].keys.is_empty(),
+        })
     }
 
-    /// With `--cascade`, adds a record's row if it references an erased one, and learns what may reference it in turn.
-    pub fn follow(&mut self, table: &str, images: &[Image]) -> Result<()> {
-        let Some(TableRows { layout, .. }) = self.table_rows(table).filter(|_| self.cascades) else { return Ok(()) };
+    /// Learns an erased row's former keys from one of its records. With `--cascade`, it also adds a record's row if
+    /// that references an erased one, and learns what may reference it in turn.
+    pub fn follow(&mut self, origin: Origin, images: &[Image]) -> Result<()> {
+        let has_former_keys = |table: &Table| !self.tables[&table.id].former_keys.is_empty();
+        let Some(layout) = self.layouts.of(origin).filter(|it| self.cascades || has_former_keys(it.table)).cloned()
+        else {
+            return Ok(());
+        };
         let (model, table) = (self.model, layout.table);
         let references_erased = |id: &ForeignKeyId| {
             let (fk, Some(known)) = (&model.foreign_keys[*id], self.references.get(id)) else { return false };
@@ -208,14 +191,38 @@ impl<'a> ErasedRows<'a> {
             self.add(table, key)?;
         }
         // A foreign key can reference other columns than the primary key.
-        let referenced = table.children.iter().map(|&id| &model.foreign_keys[id].referenced[..]);
-        let referenced = Vec::from_iter(referenced.filter(|columns| *columns != key_columns(table)));
-        if let Some((layout, _)) = (!referenced.is_empty()).then(|| self.identify(&table.aggregate, images)).flatten() {
-            let of_image = |image: &Image| Vec::from_iter(referenced.iter().map(|it| layout.values(*image, it)));
-            for values in Vec::from_iter(images.iter().map(of_image)) {
-                self.add_references(table, |columns| values[referenced.iter().position(|it| *it == columns)?].clone());
+        let has_more = self.telling_columns(table).any(|column| !key_columns(table).contains(column));
+        let has_more = has_more || !self.tables[&table.id].former_keys.is_empty();
+        let Some((_, key)) = has_more.then(|| self.identify(origin, images)).flatten() else { return Ok(()) };
+        for image in images {
+            self.add_references(table, |columns| layout.values(*image, columns));
+            for (columns, known) in &mut self.tables.entry(table.id).or_default().former_keys {
+                let values = layout.values(*image, columns);
+                known.extend(values.map(|values| (comparable_key(table, columns, &values), key.clone())));
             }
         }
         Ok(())
+    }
+
+    /// Describes the records that may be about an erased row, although nothing that is stored says so.
+    pub fn unmatched_records(&self) -> BTreeSet<String> {
+        let mut records = BTreeSet::new();
+        for table in self.tables().filter(|table| self.list.iter().any(|(it, _)| it.id == table.id)) {
+            let name = &table.aggregate;
+            if self.tables[&table.id].former_keys.values().any(HashMap::is_empty) {
+                records.insert(format!("the records of `{name}` that have only its former primary key"));
+            }
+            for other in self.layouts.predecessors(table).map(|it| &it.aggregate) {
+                records.insert(format!("the records of `{other}`, which was once `{name}`: erase the row there too"));
+            }
+            for id in table.children.iter().filter(|id| self.cascades && !self.references.contains_key(id)) {
+                let fk = &self.model.foreign_keys[*id];
+                let (child, columns) = (&self.model.tables[fk.child], table.columns_at(&fk.referenced));
+                let columns = quoted(columns.iter().map(|column| &column.name));
+                let unknown = format!("the rows of `{}` that pointed at a value of {columns}", child.aggregate);
+                records.extend(self.covers(child).then(|| format!("{unknown} which is not stored")));
+            }
+        }
+        records
     }
 }

@@ -1,101 +1,23 @@
-//! Searches and rewrites the system tables that have a row for each record: outboxes, history tables, the API's
-//! change sets, and stored answers.
+//! Searches and rewrites the outboxes, the history tables, the API's change sets, and the stored answers.
 //!
 //! The tables are found in the catalog and not through the rules, since one keeps its records after its rule is gone.
 
-use std::borrow::Cow;
 use std::collections::BTreeSet;
 
-use super::images::{Image, Layout, erasure_of};
+use super::record_tables::{ID, RecordTable, TABLE, project};
 use super::rows::ErasedRows;
 use super::scan::{BYTES_PER_PAGE, read, scan};
 use super::{Eraser, StoreCounts, StoreKind};
 use crate::api::idempotency::ShownRows;
 use crate::db::{Access, Deadline, Filter, Lock, Matching, Select};
-use crate::error::{Error, Result};
-use crate::event::OutboxDetails;
+use crate::error::Result;
 use crate::model::catalog::Table;
 use crate::model::system_tables::answers::ANSWERS;
 use crate::model::system_tables::change_sets::{DELTAS, REVERSALS, SETS};
-use crate::model::system_tables::{HISTORY, OUTBOX, OUTBOX_DETAILS, looks_like};
-use crate::source::SourceKind;
-use crate::store::OutboxRow;
+use crate::model::system_tables::{HISTORY, OUTBOX, looks_like};
 use crate::value::{Row, Value};
 
 const ROWS_PER_TRANSACTION: usize = 256;
-
-/// Positions in a `RecordTable`.
-const ID: usize = 0;
-const TABLE: usize = 1;
-/// An event's operation, or the key of the row that another record is about.
-const OP_OR_KEY: usize = 2;
-/// The two columns that an erasure rewrites. An outbox may lack the second.
-const IMAGES: [usize; 2] = [3, 4];
-/// An event's tenant, or a delta's change set.
-const OWNER: usize = 5;
-
-/// An outbox, a history table or a table of deltas, reduced to the columns of `column_names`.
-struct RecordTable {
-    store: StoreKind,
-    table: Table,
-}
-
-fn column_names(store: StoreKind) -> &'static [&'static str] {
-    match store {
-        StoreKind::Outbox => &["id", "aggregate", "op", "payload", OUTBOX_DETAILS, "tenant"],
-        StoreKind::History => &["id", "entity", "entity_id", "before", "after"],
-        _ => &["id", "table", "pk", "before_image", "after_image", "change_set_id"],
-    }
-}
-
-/// One row of a `RecordTable`.
-struct Record<'r> {
-    store: StoreKind,
-    cells: &'r Row,
-    /// The images that an erasure rewrites. For an outbox, the payload and the old values.
-    images: [Option<Cow<'r, str>>; 2],
-    /// The row's key, which an outbox has only in the payload.
-    key: Option<Cow<'r, str>>,
-}
-
-impl<'r> Record<'r> {
-    fn new(store: StoreKind, cells: &'r Row) -> Self {
-        let [first, mut second] = IMAGES.map(|at| cells.get(at).and_then(Value::as_text));
-        if store == StoreKind::Outbox {
-            second =
-                second.and_then(|json| serde_json::from_str::<OutboxDetails>(&json).ok()?.previous.map(Cow::Owned));
-        }
-        Self {
-            store,
-            cells,
-            images: [first, second],
-            key: cells[OP_OR_KEY].as_text().filter(|_| store != StoreKind::Outbox),
-        }
-    }
-
-    fn text(&self, column: usize) -> Cow<'r, str> {
-        self.cells[column].as_text().unwrap_or_default()
-    }
-
-    fn image<'t>(&self, text: &'t str) -> Image<'t> {
-        match self.store {
-            StoreKind::Outbox => Image::Payload(text),
-            StoreKind::History => Image::Row(text),
-            _ => Image::Delta(text),
-        }
-    }
-
-    fn all_images(&self) -> Vec<Image<'_>> {
-        self.key.iter().chain(self.images.iter().flatten()).map(|text| self.image(text)).collect()
-    }
-
-    /// Returns the layout of the record's table if its row is erased, and whether the record still has values.
-    fn inspect<'e, 'a>(&self, rows: &'e ErasedRows<'a>) -> Option<(&'e Layout<'a>, bool)> {
-        let images = self.all_images();
-        let (layout, _) = rows.identify(&self.text(TABLE), &images)?;
-        Some((layout, layout.has_values(&images[usize::from(self.key.is_some())..])))
-    }
-}
 
 /// The records that still have values.
 #[derive(Default)]
@@ -105,6 +27,8 @@ pub struct FoundInTables {
     sets: Vec<(Table, Vec<Row>)>,
     /// Tables with the keys of some rows, and the columns to set to NULL in those.
     cleared: Vec<(Table, Vec<Row>, &'static [usize])>,
+    /// The other outboxes that have unsent events. Only a deployment that delivers those can stop its sinks for them.
+    pub other_outboxes: Vec<String>,
 }
 
 impl FoundInTables {
@@ -122,18 +46,6 @@ fn id_rows(ids: &[i64]) -> Vec<Row> {
 }
 
 impl Eraser<'_> {
-    /// Returns the table with only these columns, as far as it has them. The first `key` columns identify a row.
-    fn project(&self, table: &Table, names: &[&str], key: usize) -> Table {
-        let column = |name: &&str| table.columns.iter().find(|it| self.catalog.same_name(&it.name, name)).cloned();
-        Table {
-            schema: table.schema.clone(),
-            name: table.name.clone(),
-            columns: names.iter().map_while(column).collect(),
-            key: (0..key).collect(),
-            ..Table::default()
-        }
-    }
-
     fn stores(&self) -> impl Iterator<Item = (StoreKind, &Table)> {
         let kinds = [(StoreKind::Outbox, &OUTBOX), (StoreKind::History, &HISTORY), (StoreKind::ChangeSets, &DELTAS)];
         let kinds = kinds.into_iter().chain([(StoreKind::StoredAnswers, &ANSWERS)]);
@@ -173,37 +85,46 @@ impl Eraser<'_> {
         rows: &mut ErasedRows<'_>,
         found: &mut FoundInTables,
     ) -> Result<usize> {
-        let table = self.project(table, column_names(store), 1);
+        let records = RecordTable::new(self.catalog, store, table);
+        let is_own = self.sources.settings.model.outbox.as_ref().is_some_and(|it| it.full_name() == table.full_name());
         let (mut ids, mut deltas, mut sets) = (Vec::new(), Vec::new(), BTreeSet::new());
+        let mut has_left_events = false;
         let of_tables = Filter::In(TABLE, rows.table_names().into_iter().map(Value::text).collect());
-        scan(self.database(), &table, table.columns.len(), of_tables, |cells| {
-            let record = Record::new(store, &cells);
-            rows.follow(&record.text(TABLE), &record.all_images())?;
-            if let Some((_, has_values)) = record.inspect(rows) {
-                ids.extend(cells[ID].as_int().filter(|_| has_values));
-                if store == StoreKind::ChangeSets {
-                    deltas.extend(cells[ID].as_int());
-                    sets.extend(cells[OWNER].as_int().filter(|_| has_values));
-                }
+        scan(self.database(), &records.table, records.table.columns.len(), of_tables, |cells| {
+            let record = records.record(&cells);
+            rows.follow(record.origin(), &record.all_images())?;
+            let Some((_, has_values)) = record.inspect(rows) else { return Ok(()) };
+            if !is_own && record.is_unsent() {
+                has_left_events |= has_values;
+                return Ok(());
+            }
+            ids.extend(cells[ID].as_int().filter(|_| has_values));
+            if store == StoreKind::ChangeSets {
+                deltas.extend(cells[ID].as_int());
+                sets.extend(record.change_set().filter(|_| has_values));
             }
             Ok(())
         })
         .await?;
+        found.other_outboxes.extend(has_left_events.then(|| table.full_name()));
 
         let beside = |name| self.catalog.table(&table.schema, name).filter(|_| store == StoreKind::ChangeSets);
-        found.sets.extend(beside(SETS.name).map(|it| (self.project(it, &["id"], 1), id_rows(&Vec::from_iter(sets)))));
+        found.sets.extend(
+            beside(SETS.name).map(|it| (project(self.catalog, it, &["id"], 1), id_rows(&Vec::from_iter(sets)))),
+        );
         let mut count = ids.len();
         if let Some(reversals) = beside(REVERSALS.name) {
             count += self.search_reversals(reversals, &deltas, found).await?;
         }
-        found.records.push((RecordTable { store, table }, ids));
+        found.records.push((records, ids));
         Ok(count)
     }
 
     /// An undo stores the concurrency tokens and the timestamps of the rows that it has restored.
     async fn search_reversals(&self, table: &Table, deltas: &[i64], found: &mut FoundInTables) -> Result<usize> {
         const VALUES: &[usize] = &[2, 3, 4];
-        let table = self.project(table, &["row_hash", "delta_id", "first_token", "left_token", "left_times"], 2);
+        let table =
+            project(self.catalog, table, &["row_hash", "delta_id", "first_token", "left_token", "left_times"], 2);
         let has_values = Filter::All(VALUES.iter().copied().map(Filter::IsNull).collect()).negated();
         let mut keys = Vec::new();
         for deltas in id_rows(deltas).chunks(ROWS_PER_TRANSACTION) {
@@ -223,10 +144,9 @@ impl Eraser<'_> {
         found: &mut FoundInTables,
     ) -> Result<usize> {
         const ANSWER: usize = 3;
-        let table = self.project(table, &["key_hash", "part", "shown_rows", "answer"], 2);
-        let is_erased = |table: &str, subject: Option<&str>| match subject {
-            Some(subject) => rows.identify_subject(table, subject).is_some(),
-            None => includes_unlisted && rows.has_rows_in(table),
+        let table = project(self.catalog, table, &["key_hash", "part", "shown_rows", "answer"], 2);
+        let is_erased = |table: &str, subject: Option<&str>| {
+            (subject.is_some() || includes_unlisted) && rows.may_include(table, subject)
         };
         let mut keys = Vec::new();
         scan(self.database(), &table, ANSWER, Filter::IsNull(ANSWER).negated(), |mut row| {
@@ -281,9 +201,9 @@ impl Eraser<'_> {
     }
 
     async fn rewrite_records(&self, records: &RecordTable, mut ids: &[i64], rows: &ErasedRows<'_>) -> Result<()> {
-        let RecordTable { store, table } = records;
+        let table = &records.table;
         let columns = Vec::from_iter(0..table.columns.len());
-        let written = Vec::from_iter(IMAGES.into_iter().filter(|at| columns.contains(at)));
+        let written = records.rewritten_columns();
         while !ids.is_empty() {
             let keys = id_rows(&ids[..ids.len().min(ROWS_PER_TRANSACTION)]);
             let select = Select::matching(table, Matching::on(&[ID], &keys), Filter::EVERYTHING, &columns);
@@ -291,11 +211,9 @@ impl Eraser<'_> {
             let locked = writing.select(&Select { lock: Some(Lock::Row), max_bytes: BYTES_PER_PAGE, ..select }).await?;
             let mut updates = Vec::new();
             for (_, cells) in &locked {
-                let record = Record::new(*store, cells);
+                let record = records.record(cells);
                 if let Some((layout, true)) = record.inspect(rows) {
-                    let mut update = vec![cells[ID].clone()];
-                    update.extend(self.erased_images(&record, layout)?.into_iter().take(written.len()));
-                    updates.push(update);
+                    updates.push(record.erased(layout, self.sources)?);
                 }
             }
             let updated = writing.update(table, &written, &updates).await;
@@ -303,31 +221,5 @@ impl Eraser<'_> {
             ids = &ids[locked.last().map_or(keys.len(), |(at, _)| at + 1)..];
         }
         Ok(())
-    }
-
-    /// Returns the new values of `IMAGES`. An image is never set to NULL, which would mean that there was no row.
-    fn erased_images(&self, record: &Record, layout: &Layout) -> Result<[Value; 2]> {
-        let erase = |text: &Option<Cow<str>>, marker| {
-            text.as_ref().map_or(Value::Null, |text| Value::Json(layout.erase(record.image(text), marker).into()))
-        };
-        if record.store != StoreKind::Outbox {
-            let marker = (record.store == StoreKind::ChangeSets).then_some("true");
-            return Ok(record.images.each_ref().map(|image| erase(image, marker)));
-        }
-        let details = record.cells.get(IMAGES[1]).and_then(Value::as_text);
-        let row = OutboxRow {
-            aggregate: record.text(TABLE).into(),
-            op: record.text(OP_OR_KEY).into(),
-            tenant: record.cells.get(OWNER).and_then(Value::as_text).map(String::from),
-            payload: record.images[0].as_deref().map(String::from),
-            details: details.as_deref().map(String::from),
-            ..OutboxRow::default()
-        };
-        let outbox = self.sources.polled.iter().find(|capture| capture.kind == SourceKind::Outbox);
-        let erasure = outbox.map(|outbox| erasure_of(&outbox.mapper.to_event(row), &self.sources.settings));
-        let marker = serde_json::to_string(&erasure.unwrap_or_default()).map_err(Error::internal)?;
-        let details = details.and_then(|json| serde_json::from_str::<OutboxDetails>(&json).ok());
-        let details = details.and_then(|it| serde_json::to_string(&OutboxDetails { previous: None, ..it }).ok());
-        Ok([erase(&record.images[0], Some(&marker)), Value::optional_text(details)])
     }
 }

@@ -10,10 +10,13 @@ use super::{Eraser, Found};
 use crate::admin::search::PAGE;
 use crate::admin::sinks::CaptureSink;
 use crate::admin::{Operator, Selector, TableAdmin};
-use crate::error::Result;
+use crate::error::{Code, Error, Result};
 use crate::event::Event;
 use crate::source::SourceKind;
 use crate::store::{AdminAction, AdminRequest, DeliveryStatus, IdCursor};
+
+/// How often the work is repeated because another command, such as another erasure, has resumed a sink during it.
+const MAX_ATTEMPTS: usize = 32;
 
 #[derive(Default)]
 pub struct UnsentEvents<'o> {
@@ -21,6 +24,8 @@ pub struct UnsentEvents<'o> {
     events: Vec<(&'o TableAdmin<'o>, Vec<i64>)>,
     sinks: Vec<CaptureSink<'o>>,
     pub of_existing_rows: u64,
+    /// The deletes that a sink outside this configuration waits for. Its filter is unknown, and may need the values.
+    pub for_other_sinks: u64,
     /// How many have nothing left to send.
     pub discarded: u64,
 }
@@ -63,6 +68,8 @@ impl<'o> UnsentEvents<'o> {
                         continue;
                     };
                     self.of_existing_rows += u64::from(found.live.exists(layout.table, &key));
+                    let has_other_sink = sinks.iter().any(|sink| admin.subscription(sink).is_none());
+                    self.for_other_sinks += u64::from(event.removes_row() && has_other_sink);
                     self.discarded += u64::from(!event.removes_row());
                     let may_send =
                         sinks.iter().filter(|it| it.is_registered && progress.status(it.id) != DeliveryStatus::Dead);
@@ -83,7 +90,7 @@ impl<'o> UnsentEvents<'o> {
         (rows, found): (&ErasedRows<'_>, &Found),
         user: &str,
     ) -> Result<()> {
-        let work = async {
+        let rewrite = async || {
             for (admin, ids) in &self.events {
                 self.discard(admin, ids, user).await?;
                 if admin.capture.kind == SourceKind::Outbox {
@@ -93,9 +100,27 @@ impl<'o> UnsentEvents<'o> {
                     eraser.rewrite_log_events(rows, &Vec::from_iter(events), &[]).await?;
                 }
             }
-            Ok(())
+            Ok::<_, Error>(())
         };
-        operator.while_paused(&self.sinks, user, work).await
+        for _ in 0..MAX_ATTEMPTS {
+            let work = async {
+                let result = rewrite().await;
+                if self.are_sinks_stopped().await? { result.map(|()| true) } else { Ok(false) }
+            };
+            if operator.while_paused(&self.sinks, user, work).await? {
+                return Ok(());
+            }
+        }
+        Err(Error::new(Code::Conflict, "a sink is resumed whenever the erasure has paused it: run it again"))
+    }
+
+    async fn are_sinks_stopped(&self) -> Result<bool> {
+        for (admin, sink) in &self.sinks {
+            if !admin.capture.stores.controls.has_stopped(sink.id).await? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     /// Discards all but the deletes, so that they block no later event. A held event is skipped once it is released.

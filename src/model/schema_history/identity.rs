@@ -159,6 +159,13 @@ impl Model {
         self.schema_history = Arc::new(history);
     }
 
+    /// Returns the table's versions, oldest first, each with the time at which the next one was detected.
+    pub fn versions_of(&self, table: &Table) -> Vec<(&TableSchema, Timestamp)> {
+        let versions = table.identity.id.map_or(&[][..], |id| &self.schema_history.tables[id].versions);
+        let ends = versions.iter().skip(1).map(TableVersion::time).chain([Timestamp::MAX]);
+        versions.iter().map(|version| &*version.schema).zip(ends).collect()
+    }
+
     /// Returns the table that has this `schema.table`, or else the last one that had it.
     pub fn table_by_any_name(&self, name: &str) -> Option<&Table> {
         let renamed = || self.schema_history.last_named(name).filter(|table| table.dropped_in.is_none());

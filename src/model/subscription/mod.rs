@@ -325,8 +325,12 @@ impl Subscription {
 /// A compensation goes wherever its original went. The outbox records where that was, and one from the log carries its
 /// original for the filter to decide on again.
 fn passes(filter: &CelFilter, event: &Event) -> Result<bool, String> {
-    if let Some(has_passed) = event.erasure.as_ref().and_then(|it| it.has_passed(&filter.source)) {
-        return Ok(has_passed);
+    if let Some(erasure) = event.erasure.as_ref().filter(|_| filter.reads_row()) {
+        let op = event.compensates.as_ref().map_or(event.op.as_str(), |original| &original.op);
+        let without_row = || filter.decision_without_row(op, &event.aggregate, event.tenant.as_deref());
+        // Sending the delete could leak a key, and skipping it could leave the erased row at the consumer.
+        let unknown = || "the filter cannot decide, since the row's values have been erased".into();
+        return erasure.has_passed(&filter.source).or_else(without_row).ok_or_else(unknown);
     }
     if event.compensates.is_none() {
         return filter.passes(event);

@@ -10,6 +10,8 @@ on_every_log!(
     the_journal_and_the_retry_store_keep_no_erased_value,
     an_erasure_waits_for_the_log_but_not_for_a_slow_sink,
     a_relayed_event_is_erased_by_its_key,
+    an_erased_compensation_goes_only_where_its_original_went,
+    an_event_keeps_the_primary_key_of_its_time,
 );
 
 async fn the_journal_and_the_retry_store_keep_no_erased_value(engine: Engine) {
@@ -117,4 +119,40 @@ async fn a_relayed_event_is_erased_by_its_key(engine: Engine) {
     assert_eq!(erase(&app, "--table messages --key 7 --force")["discarded"], 1);
     assert_eq!(tables_containing(&app.db, "Secret").await, [""; 0]);
     assert_eq!(app.json("events show --dead")[0]["payload"], "Public");
+}
+
+async fn an_erased_compensation_goes_only_where_its_original_went(engine: Engine) {
+    let updates = Receiver::start();
+    let project = project(engine, ORDERS, UNDOABLE).await.with(&second_sink(&updates));
+    let app = project.with(r#"sinks.second.filter = 'op == "update"'"#).serve().await;
+    app.await_log_read().await;
+    let set = commit(&app, "INSERT INTO orders VALUES (7, 'placed', 'Secret')").await;
+    app.logged_events().await;
+    app.succeed(&["sinks", "pause", "hook"]);
+    app.succeed(&["sinks", "pause", "second"]);
+    assert_eq!(undo(&app, &set).await["undoneRows"], 1);
+
+    erase(&app, "--table orders --key 7");
+    assert_eq!(tables_containing(&app.db, "Secret").await, [""; 0]);
+    app.succeed(&["sinks", "resume", "hook"]);
+    app.succeed(&["sinks", "resume", "second"]);
+    assert_eq!(sent(&app).await, ["compensate 7 {id:7}"]);
+    assert!(updates.requests().is_empty());
+}
+
+async fn an_event_keeps_the_primary_key_of_its_time(engine: Engine) {
+    let schema = "CREATE TABLE seats (id integer PRIMARY KEY, code integer NOT NULL, name text)";
+    let rules = "seats { capture: log; emit-events: insert, update, delete }";
+    let mut app = project(engine, schema, rules).await.with("log.retain = '1h'").serve().await;
+    app.await_log_read().await;
+    app.db.run("INSERT INTO seats VALUES (1, 2, 'Secret'), (2, 1, 'Public')").await;
+    app.logged_events().await;
+    let dropped = if engine == Engine::Mysql { "PRIMARY KEY" } else { "CONSTRAINT seats_pkey" };
+    app.db.run(&format!("ALTER TABLE seats DROP {dropped}, ADD PRIMARY KEY (code)")).await;
+    assert!(app.reload().await);
+
+    erase(&app, "--table seats --key 2");
+    assert_eq!(tables_containing(&app.db, "Secret").await, [""; 0]);
+    assert_eq!(tables_containing(&app.db, "Public").await, ["__afterword_journal"]);
+    assert_eq!(tables_containing(&app.db, r#"{"id":1,"code":2}"#).await, ["__afterword_journal"]);
 }

@@ -12,7 +12,14 @@ on_every_database!(
     unsent_events_of_an_existing_row_need_force,
     a_cascade_follows_rows_that_are_gone_and_survives_an_interruption,
     a_key_is_found_however_it_is_spelled_or_renamed,
+    a_delete_keeps_its_sinks_in_an_outbox_without_details,
 );
+on_sqlite_and_postgres!(
+    keys_without_one_spelling_are_found,
+    another_deployment_loses_no_event_unnoticed,
+    erasures_at_once_share_a_pause,
+);
+on!(records_are_matched_by_the_schema_of_their_time, postgres Postgres);
 
 pub const PEOPLE: &str = "
     CREATE TABLE customers (id integer PRIMARY KEY, name text, region text, version integer DEFAULT 1);
@@ -171,6 +178,9 @@ async fn unsent_events_of_an_existing_row_need_force(engine: Engine) {
     // A sink that waits for none of the row's events keeps delivering.
     let mut erasing = start();
     await_sink(&app, "hook", |sink| sink["health"] == "paused").await;
+    // Another erasure that ends meanwhile resumes the sink too.
+    app.succeed(&words("sinks resume hook"));
+    await_sink(&app, "hook", |sink| sink["health"] == "paused").await;
     app.write_one(r#"customers(insert: {id: 8, name: "Public"})"#).await;
     second.await_requests(1, |request| request.has_subject("8")).await;
     app.receiver.refuse(503, |request| request.has_subject("7"));
@@ -263,4 +273,147 @@ async fn a_key_is_found_however_it_is_spelled_or_renamed(engine: Engine) {
     // The delta keeps its tenant, so its owner still sees it.
     let deltas = app.as_user("ann", &[], &format!("{{ changeSet(id: {set}) {{ deltas {{ after }} }} }}")).await.data();
     assert_eq!(deltas["changeSet"]["deltas"], json!([{ "after": { "number": 7, "org": "acme" } }]));
+}
+
+async fn keys_without_one_spelling_are_found(engine: Engine) {
+    // Each has a column's type, a key in GraphQL, and the same key on the command line.
+    let keys: &[_] = match engine {
+        Engine::Sqlite => &[("real", "2.0", "2.0"), ("", r#""007""#, "007"), ("", r#""7""#, "7")],
+        _ => &[("float8", "1e21", "1e21"), ("integer[]", "[1, 2]", "[1,2]"), ("char(5)", r#""ab""#, "ab   ")],
+    };
+    let table =
+        |(at, (kind, ..)): (usize, &(&str, _, _))| format!("CREATE TABLE t{at} (id {kind} PRIMARY KEY, name text)");
+    let schema = Vec::from_iter(keys.iter().enumerate().map(table)).join("; ");
+    let app = App::start(engine, &schema, "* { emit-events: insert; history: enabled }").await;
+    for (at, (_, key, typed)) in keys.iter().enumerate() {
+        keyed(
+            &app,
+            &format!("t{at}"),
+            &format!(r#"t{at}_returning(insert: {{id: {key}, name: "Secret"}}) {{ name }}"#),
+        )
+        .await
+        .data();
+        app.await_delivery().await;
+        let command = ["erase", "--table", &format!("t{at}"), "--key", typed];
+        assert_contains(&app.succeed(&[&command[..], &["--dry-run"]].concat()), &["still have 1 row"]);
+        app.db.run(&format!("DELETE FROM t{at}")).await;
+        app.succeed(&command);
+        assert_eq!(tables_containing(&app.db, "Secret").await, [""; 0], "{typed}");
+        assert_contains(&app.succeed(&command), &["no values are stored"]);
+    }
+}
+
+async fn records_are_matched_by_the_schema_of_their_time(engine: Engine) {
+    let names = ["people", "firms", "swapped", "rekeyed", "widened"];
+    let tables = names.map(|it| format!("CREATE TABLE {it} (id integer PRIMARY KEY, code integer UNIQUE, name text)"));
+    let pets = "CREATE TABLE pets (id integer PRIMARY KEY, owner integer REFERENCES swapped (code))";
+    let schema = format!("{}; {pets}", tables.join("; "));
+    let mut app = App::start(engine, &schema, "* { emit-events: insert; history: enabled }").await;
+    for table in names {
+        for (id, code) in [(1, 2), (2, 1)] {
+            app.write_one(&format!(r#"{table}(insert: {{id: {id}, code: {code}, name: "{table}-{id}"}})"#)).await;
+        }
+    }
+    app.await_delivery().await;
+    app.process.kill();
+    app.db
+        .run(
+            "ALTER TABLE people RENAME TO x; ALTER TABLE firms RENAME TO people; ALTER TABLE x RENAME TO firms;
+             ALTER TABLE swapped RENAME id TO x; ALTER TABLE swapped RENAME code TO id; ALTER TABLE swapped RENAME x TO code;
+             ALTER TABLE widened ADD big bigint; UPDATE widened SET big = id; ALTER TABLE widened DROP id;
+             ALTER TABLE widened RENAME big TO id; ALTER TABLE widened ADD PRIMARY KEY (id);
+             ALTER TABLE rekeyed ADD uid text; UPDATE rekeyed SET uid = 'u' || id;
+             ALTER TABLE rekeyed DROP CONSTRAINT rekeyed_pkey, ADD PRIMARY KEY (uid)",
+        )
+        .await;
+    app.restart().await;
+
+    let mut kept = Vec::from_iter(names.iter().flat_map(|table| [1, 2].map(|id| format!("{table}-{id}"))));
+    for (row, erased) in [
+        ("firms --key 1", "people-1"),
+        ("swapped --key 1", "swapped-1"),
+        ("widened --key 1", "widened-1"),
+        ("rekeyed --key u1", "rekeyed-1"),
+    ] {
+        erase(&app, &format!("--table {row}"));
+        assert_eq!(tables_containing(&app.db, erased).await, [""; 0], "{row}");
+        kept.retain(|it| it != erased);
+    }
+    for value in kept {
+        assert_eq!(tables_containing(&app.db, &value).await, ["__history", "__outbox"], "{value}");
+    }
+
+    // What can no longer be matched is reported.
+    app.db.run("DELETE FROM rekeyed; DELETE FROM swapped").await;
+    for (row, place) in [
+        ("firms --key 1", "which was once"),
+        ("rekeyed --key u2", "only its former primary key"),
+        ("swapped --key 1 --cascade", "pointed at a value of `id`"),
+    ] {
+        assert_contains(&erase(&app, &format!("--table {row}"))["unreachable"].to_string(), &[place]);
+    }
+}
+
+const SENT: &str = "customers { emit-events: insert, update, delete }";
+
+async fn insert_and_delete(app: &App, id: u32) {
+    app.write_one(&format!(r#"customers(insert: {{id: {id}, name: "Secret", region: "eu"}})"#)).await;
+    app.write_one(&format!("customers(delete: {{id: {id}}})")).await;
+}
+
+async fn a_delete_keeps_its_sinks_in_an_outbox_without_details(engine: Engine) {
+    let project = Project::new(engine, PEOPLE, SENT).await;
+    let project = project.with(r#"sinks.hook.filter = 'tenant == "acme" && data.region == "eu"'"#).migrated();
+    project.db.run("ALTER TABLE __outbox DROP COLUMN afterword_details").await;
+    let app = App::launch(project).await;
+    app.succeed(&words("sinks pause hook"));
+    for fields in [r#"customers(insert: {id: 7, name: "Secret", region: "eu"})"#, "customers(delete: {id: 7})"] {
+        app.as_tenant("acme", &format!("mutation {{ {fields} }}")).await.data();
+    }
+    erase(&app, "--table customers --key 7");
+    app.succeed(&words("sinks resume hook"));
+    assert_eq!(app.payloads().await, json!([{ "id": 7 }]));
+}
+
+async fn another_deployment_loses_no_event_unnoticed(engine: Engine) {
+    let own = "name = 'shop'\nsinks.hook.filter = 'has(data.region)'";
+    let mut app = Project::new(engine, PEOPLE, SENT).await.with(own).serve().await;
+    app.succeed(&words("sinks pause hook"));
+    insert_and_delete(&app, 7).await;
+
+    app.configure("name = 'other'\nsinks.hook.filter = {}");
+    app.write("afterword.rules", &app.read("afterword.rules").replace("__outbox", "__outbox2"));
+    app.succeed(&["migrate"]);
+    assert_contains(&erase(&app, "--table customers --key 7")["unreachable"].to_string(), &["the unsent events in"]);
+    assert_eq!(app.db.count("__outbox WHERE CAST(payload AS text) LIKE '%Secret%'").await, 2);
+
+    // In a shared outbox, the other deployment's filter has no recorded result.
+    app.set_rules(SENT);
+    assert_contains(&app.fail(&words("erase --table customers --key 7")), &["outside this configuration", "--force"]);
+    erase(&app, "--table customers --key 7 --force");
+    assert_eq!(tables_containing(&app.db, "Secret").await, [""; 0]);
+    app.configure(own);
+    app.succeed(&words("sinks resume hook"));
+    await_sink(&app, "hook", |sink| sink["dead"] == 1).await;
+    assert_contains(&app.json("events show --dead").to_string(), &["the filter cannot decide"]);
+    assert!(app.receiver.requests().is_empty());
+}
+
+async fn erasures_at_once_share_a_pause(engine: Engine) {
+    let app = Project::new(engine, PEOPLE, SENT).await.with("sinks.hook.timeout = '20s'").serve().await;
+    app.receiver.refuse(503, |_| true);
+    for id in 0..4 {
+        insert_and_delete(&app, id).await;
+    }
+    let start = |id: u32| {
+        let command = format!("erase --table customers --key {id} --user u{}", id % 2);
+        Process::spawn(&mut app.command(&words(&command)), app.path(&format!("erase{id}.log")))
+    };
+    for mut erasing in [0, 1, 2, 3].map(start) {
+        assert_eq!(erasing.exit_status().await, Some(0), "{}", erasing.log());
+    }
+    app.receiver.accept_all();
+    let mut payloads: Vec<Value> = serde_json::from_value(app.payloads().await).unwrap();
+    payloads.sort_by_key(|it| it["id"].as_u64());
+    assert_eq!(payloads, [0, 1, 2, 3].map(|id| json!({ "id": id })));
 }

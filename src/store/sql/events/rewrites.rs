@@ -62,7 +62,7 @@ fn decode_row((id, json): (i64, String)) -> Result<StoredEvent> {
 impl<D: Driver> LogRewrites for SqlEvents<D> {
     async fn block_after(&self, id: i64) -> Result<Vec<Event>> {
         let Some(block) = self.next_block(self.sql.capture_id(), id + 1, false).await? else { return Ok(Vec::new()) };
-        Ok(decode_block(block).await?.into_iter().map(|stored| stored.event).collect())
+        self.with_schemas(decode_block(block).await?).await
     }
 
     async fn rewrite_block(&self, last_id: i64, edit: Edit<'_, Event>) -> Result<()> {
@@ -78,7 +78,7 @@ impl<D: Driver> LogRewrites for SqlEvents<D> {
 
     async fn parked_after(&self, table: &str, id: i64) -> Result<Vec<Event>> {
         let rows = self.read(self.sql.parked_events_after(table, id, ROWS_PER_PAGE)).await?;
-        rows.into_iter().map(|row| Ok(decode_row(row)?.event)).collect()
+        self.with_schemas(rows.into_iter().map(decode_row).collect::<Result<_>>()?).await
     }
 
     async fn rewrite_parked(&self, ids: &[i64], edit: Edit<'_, Event>) -> Result<()> {

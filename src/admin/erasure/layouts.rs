@@ -1,0 +1,139 @@
+//! Says which table a stored record is about, and how it names that table's columns. Both depend on when it was
+//! written, since names can be swapped or reused, and a primary key can change. No I/O.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+
+use super::keys::key_columns;
+use crate::event::Event;
+use crate::model::schema_history::TableSchema;
+use crate::model::{Model, Table};
+use crate::value::temporal;
+
+/// The `schema.table` under which a record is stored, and when it was written, if it says.
+#[derive(Clone, Copy)]
+pub struct Origin<'r> {
+    pub table: &'r str,
+    pub time: Option<&'r str>,
+}
+
+impl<'r> Origin<'r> {
+    pub fn undated(table: &'r str) -> Self {
+        Self { table, time: None }
+    }
+
+    pub fn of_event(event: &'r Event) -> Self {
+        Self { table: &event.aggregate, time: event.time.as_deref() }
+    }
+}
+
+/// How the records of one version of a table name its present columns.
+pub struct Layout<'a> {
+    pub table: &'a Table,
+    /// For each column, its possible names in a payload and in a row image, in order of preference.
+    pub fields: Vec<Vec<&'a str>>,
+    pub columns: Vec<Vec<&'a str>>,
+    /// The primary key of that version, if it was another. Empty if one of its columns is gone.
+    pub former_key: Option<Vec<usize>>,
+}
+
+/// A migration widens a key by copying it to a new column that takes its name, so that counts as the same key.
+fn has_same_key(then: &TableSchema, now: &TableSchema) -> bool {
+    let is_same = |(&old, &new): (&usize, &usize)| {
+        let (old, new) = (&then.columns[old], &now.columns[new]);
+        let are_integers = [old, new].iter().all(|it| it.sql_type.to_ascii_lowercase().contains("int"));
+        old.name == new.name && (old.sql_type == new.sql_type || are_integers)
+    };
+    then.key.len() == now.key.len() && then.key.iter().zip(&now.key).all(is_same)
+}
+
+impl<'a> Layout<'a> {
+    fn new(table: &'a Table, then: &'a TableSchema, now: &TableSchema) -> Self {
+        let keeps_key = has_same_key(then, now);
+        let names = |column: usize, is_payload: bool| {
+            let in_key = now.key.iter().position(|&at| at == column).filter(|_| keeps_key);
+            let id = in_key.map_or(now.columns.get(column), |at| then.columns.get(then.key[at])).map(|it| it.id);
+            let names_then = |is_own: bool| {
+                let columns = then.columns.iter().filter(move |it| (Some(it.id) == id) == is_own);
+                columns.flat_map(move |it| it.fields.iter().filter(move |_| is_payload).chain([&it.name]))
+            };
+            // A change is detected some time after it is made, so a record can have the names of another version.
+            let fields = table.events.iter().flat_map(|rule| &rule.fields);
+            let fields = fields.filter(|field| is_payload && field.column == column).map(|field| &field.name);
+            let former = table.identity.former_columns.iter().filter(|it| it.position == Some(column));
+            let others = fields.chain([&table.columns[column].name]).chain(former.map(|it| &it.name));
+            let others = others.filter(|name| names_then(false).all(|taken| taken != *name));
+            Vec::from_iter(names_then(true).chain(others).map(String::as_str))
+        };
+        let position = |&at: &usize| now.columns.iter().position(|it| it.id == then.columns[at].id);
+        let key = then.key.iter().map(position).collect::<Option<Vec<_>>>().unwrap_or_default();
+        let has_other_key = !keeps_key && !then.key.is_empty() && table.relay.is_none() && key != key_columns(table);
+        Self {
+            table,
+            fields: table.all_columns.iter().map(|&column| names(column, true)).collect(),
+            columns: table.all_columns.iter().map(|&column| names(column, false)).collect(),
+            former_key: has_other_key.then_some(key),
+        }
+    }
+}
+
+/// The time in which one version of a table had a name.
+struct Period<'a> {
+    until: Timestamp,
+    table: &'a Table,
+    /// `None` for a table that the erasure does not cover.
+    layout: Option<Arc<Layout<'a>>>,
+}
+
+/// For each name that a covered table has had, the tables that have had it, oldest first.
+pub struct Layouts<'a>(foldhash::HashMap<&'a str, Vec<Period<'a>>>);
+
+impl<'a> Layouts<'a> {
+    /// A table that is gone, or is no longer recorded, leaves its records to the one that has taken its name. That is
+    /// how a migration replaces a table with its copy.
+    pub fn new(model: &'a Model, is_covered: impl Fn(&Table) -> bool) -> Self {
+        static UNKNOWN: std::sync::LazyLock<TableSchema> = std::sync::LazyLock::new(TableSchema::default);
+        let mut by_name = foldhash::HashMap::<_, Vec<_>>::default();
+        for table in model.tables.iter().filter(|it| is_covered(it) || it.events.is_some() || it.history.is_some()) {
+            let versions = model.versions_of(table);
+            let now = versions.last().map_or(&*UNKNOWN, |(now, _)| now);
+            let earlier = versions.iter().rev().skip(1).rev().map(|&(then, until)| (&*then.name, then, until));
+            for (name, then, until) in earlier.chain([(&*table.aggregate, now, Timestamp::MAX)]) {
+                let layout = is_covered(table).then(|| Arc::new(Layout::new(table, then, now)));
+                by_name.entry(name).or_default().push(Period { until, table, layout });
+            }
+        }
+        by_name.retain(|_, periods| periods.iter().any(|it| it.layout.is_some()));
+        for periods in by_name.values_mut() {
+            periods.sort_by_key(|it| it.until);
+        }
+        Self(by_name)
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &'a str> {
+        self.0.keys().copied()
+    }
+
+    /// Returns every layout that a record with this name may have.
+    pub fn named(&self, name: &str) -> impl DoubleEndedIterator<Item = &Arc<Layout<'a>>> {
+        self.0.get(name).into_iter().flatten().filter_map(|period| period.layout.as_ref())
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &Arc<Layout<'a>>> {
+        self.0.values().flatten().filter_map(|period| period.layout.as_ref())
+    }
+
+    pub fn of(&self, origin: Origin) -> Option<&Arc<Layout<'a>>> {
+        let (last, earlier) = self.0.get(origin.table)?.split_last()?;
+        let Some(time) = origin.time.filter(|_| !earlier.is_empty()).and_then(temporal::unix_micros) else {
+            return self.named(origin.table).next_back();
+        };
+        earlier.iter().find(|it| time < it.until.as_microsecond().into()).unwrap_or(last).layout.as_ref()
+    }
+
+    /// Returns the tables that are not covered, and that have had the name which this one has now.
+    pub fn predecessors(&self, table: &Table) -> impl Iterator<Item = &'a Table> {
+        self.0.get(&*table.aggregate).into_iter().flatten().filter(|it| it.layout.is_none()).map(|it| it.table)
+    }
+}

@@ -137,7 +137,10 @@ async fn masks_redactions_and_tenants_hold_on_the_pages() {
 #[tokio::test]
 async fn the_demo_links_to_a_console_with_something_on_each_page_that_fits_a_phone() {
     let project = Project::without_files(Sqlite, "").await;
-    let demo = Process::spawn(&mut project.command(&["demo", "--listen", "127.0.0.1:0"]), project.path("demo.log"));
+    let mut demo = Process::spawn(
+        &mut project.command(&["demo", "--listen", "127.0.0.1:0", "--dir", "shop"]),
+        project.path("demo.log"),
+    );
     let link = eventually("the link", async || {
         Some(demo.output().split_once("The console:\n")?.1.split_once('\n')?.0.trim().to_owned())
     });
@@ -156,6 +159,11 @@ async fn the_demo_links_to_a_console_with_something_on_each_page_that_fits_a_pho
         assert_eq!(browser.evaluate("document.documentElement.scrollWidth").await, 360, "{page}");
     }
     assert_eq!(browser.page_errors().await, [""; 0]);
+
+    // A reload needs more of the main thread's stack than anything else, and more in the demo than in `serve`.
+    std::fs::write(project.path("shop/afterword.rules"), "missing { emit-events: insert }").unwrap();
+    demo.signal("HUP");
+    demo.await_log("could not reload").await;
 }
 
 #[tokio::test]

@@ -15,10 +15,10 @@ use super::session::Session;
 use super::values::quoted;
 use crate::db::privileges::{Existence, Grant, Object, Privileges, RowAccess, by_table, unquoted_name};
 use crate::error::{Code, Result};
-use crate::model::privileges::{DatabasePrivilege, Needs, TablePrivilege};
+use crate::model::privileges::{DatabasePrivilege, Needs, Reason, TablePrivilege};
 
 const QUOTES: [(char, char); 3] = [('\'', '\''), ('`', '`'), ('"', '"')];
-const COLUMNS: &str = "SELECT COLUMN_NAME, PRIVILEGES FROM information_schema.COLUMNS";
+const COLUMNS: &str = "SELECT COLUMN_NAME, PRIVILEGES, COLUMN_DEFAULT FROM information_schema.COLUMNS";
 const SHOWN_VIEWS: &str = "SELECT TABLE_NAME FROM information_schema.VIEWS";
 
 #[async_trait]
@@ -30,7 +30,7 @@ impl Privileges for Mysql {
         let mut grants = Vec::new();
         for ((schema, name), needs) in by_table(needs) {
             let is_needed = |privilege| needs.iter().any(|need| need.privilege == privilege);
-            let is_table = format!("WHERE TABLE_SCHEMA = {} AND TABLE_NAME = {}", quoted(schema), quoted(name));
+            let is_table = is_table(schema, name);
             let columns = rows(session, format!("{COLUMNS} {is_table}")).await?;
             let having = |privilege| {
                 let allowed = columns.iter().filter(|row| text(&row[1]).contains(privilege));
@@ -48,6 +48,9 @@ impl Privileges for Mysql {
                 && !rows(session, format!("{SHOWN_VIEWS} {is_table} AND VIEW_DEFINITION <> ''")).await?.is_empty();
             let is_read = is_needed(TablePrivilege::Select);
             for need in needs {
+                if need.privilege == TablePrivilege::Insert {
+                    grants.extend(on_sequences(session, &columns, need.reason).await?);
+                }
                 let object = Object::table(portable_name(schema, name), need);
                 grants.extend(match need.privilege {
                     // This is the one privilege that lists a table's columns and gives no access to its rows.
@@ -124,6 +127,30 @@ pub async fn own_account(session: &mut Session) -> Result<String> {
     let account = first_text(session, "SELECT current_user()").await?;
     let (user, host) = account.rsplit_once('@').unwrap_or((&account, "%"));
     Ok(format!("{}@{}", account_part(user), account_part(host)))
+}
+
+fn is_table(schema: &str, name: &str) -> String {
+    format!("WHERE TABLE_SCHEMA = {} AND TABLE_NAME = {}", quoted(schema), quoted(name))
+}
+
+/// Returns the grants on the MariaDB sequences that defaults call. `columns` are rows of `COLUMNS`.
+async fn on_sequences(session: &mut Session, columns: &Rows, reason: Reason) -> Result<Vec<Grant>> {
+    let mut grants = Vec::new();
+    for call in columns.iter().flat_map(|column| text(&column[2]).split("nextval(").skip(1)) {
+        // The server writes the argument as `schema`.`name`, with the quotes of the session's `sql_mode`.
+        let quote = if call.starts_with('"') { "\"" } else { "`" };
+        let argument = call.strip_prefix(quote).and_then(|it| it.split_once(&format!("{quote})")));
+        let Some(parts) = argument.and_then(|(it, _)| it.split_once(&format!("{quote}.{quote}"))) else { continue };
+        let [schema, name] = [parts.0, parts.1].map(|part| part.replace(&quote.repeat(2), quote));
+        let held = rows(session, format!("{COLUMNS} {}", is_table(&schema, &name))).await?;
+        let object =
+            Object { sql: portable_name(&schema, &name), description: format!("the sequence `{schema}.{name}`") };
+        for privilege in ["SELECT", "INSERT"] {
+            let is_held = held.iter().any(|column| text(&column[1]).contains(&privilege.to_lowercase()));
+            grants.push(Grant::new(object.clone(), privilege, reason, is_held));
+        }
+    }
+    Ok(grants)
 }
 
 async fn may_delete(session: &mut Session, schema: &str, name: &str) -> Result<bool> {

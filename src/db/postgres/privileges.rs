@@ -28,23 +28,32 @@ const ACCESS: &str = "
 
 /// Selects the other objects that using each table involves: the table's place, the use, the kind of object, its
 /// schema, name and arguments, and whether the role has the privilege. See `involves` for the uses. Values are
-/// cast to their base types by name, which takes USAGE on the schema. Functions that everyone may call are left out.
+/// cast to their base types by name, which takes USAGE on the schema. Functions that everyone may call are left out. A
+/// default from an old dump names its sequence as text, for which the server records no dependency.
 const DEPENDENCIES: &str = "
     , types(place, oid) AS (
       SELECT place, atttypid FROM given JOIN pg_attribute ON attrelid = oid AND attnum > 0 AND NOT attisdropped
       UNION SELECT place, typbasetype FROM types JOIN pg_type t ON t.oid = types.oid AND typbasetype <> 0),
-    read(place, oid) AS (
-      SELECT place, oid FROM given
-      UNION SELECT place, refobjid FROM read
-        JOIN pg_class v ON v.oid = read.oid AND v.reloptions::text ~* 'security_invoker=(t|on|y|1)'
-        JOIN pg_rewrite r ON r.ev_class = v.oid
-        JOIN pg_depend ON (classid, objid, refclassid) = ('pg_rewrite'::regclass, r.oid, 'pg_class'::regclass)),
+    read(place, oid, is_read_as_caller) AS (
+      SELECT place, oid, false FROM given
+      UNION SELECT place, refobjid, coalesce(v.reloptions::text ~* 'security_invoker=(t|on|y|1)', false) FROM read
+        JOIN pg_class v ON v.oid = read.oid AND relkind = 'v' JOIN pg_rewrite r ON r.ev_class = v.oid AND ev_type = '1'
+        JOIN pg_depend ON (classid, objid, refclassid) = ('pg_rewrite'::regclass, r.oid, 'pg_class'::regclass)
+        WHERE refobjid <> v.oid),
+    written(place, oid) AS (
+      SELECT place, oid FROM given UNION SELECT place, inhrelid FROM written JOIN pg_inherits ON inhparent = oid),
     expressions(place, use, class, oid) AS (
       SELECT place, CASE WHEN attgenerated = '' THEN 'insert' ELSE 'write' END, 'pg_attrdef'::regclass, d.oid
         FROM given JOIN pg_attrdef d ON adrelid = given.oid JOIN pg_attribute ON (attrelid, attnum) = (adrelid, adnum)
-      UNION ALL SELECT place, 'write', 'pg_constraint', c.oid FROM given
-        JOIN pg_constraint c ON conrelid = given.oid AND contype = 'c'
-      UNION ALL SELECT place, 'write', 'pg_class', indexrelid FROM given JOIN pg_index ON indrelid = oid
+      UNION ALL SELECT place, 'write', 'pg_constraint', c.oid FROM written
+        JOIN pg_constraint c ON conrelid = written.oid AND contype = 'c'
+      UNION ALL SELECT place, 'write', 'pg_constraint', c.oid FROM types JOIN pg_constraint c ON contypid = types.oid
+      UNION ALL SELECT place, 'insert', 'pg_type', t.oid FROM given
+        JOIN pg_attribute ON attrelid = given.oid AND NOT atthasdef AND NOT attisdropped
+        JOIN pg_type t ON t.oid = atttypid AND typdefaultbin IS NOT NULL
+      UNION ALL SELECT place, 'select', 'pg_operator', o.oid FROM types
+        JOIN pg_operator o ON oprleft = types.oid AND oprname IN ('=', '<>', '<', '<=', '>', '>=', '~~')
+      UNION ALL SELECT place, 'write', 'pg_class', indexrelid FROM written JOIN pg_index ON indrelid = oid
       UNION ALL SELECT place, 'select', 'pg_rewrite', r.oid FROM read
         JOIN pg_rewrite r ON ev_class = read.oid AND ev_type = '1'),
     used AS (SELECT place, use, refclassid, refobjid FROM expressions JOIN pg_depend ON (classid, objid) = (class, oid)),
@@ -53,6 +62,10 @@ const DEPENDENCIES: &str = "
       JOIN pg_attribute ON (attrelid, attnum) = (oid, refobjsubid) WHERE deptype IN ('a', 'i')),
     sequences(place, use, oid, privileges) AS (
       SELECT place, use, refobjid, 'USAGE, UPDATE' FROM used WHERE refclassid = 'pg_class'::regclass AND use = 'insert'
+      UNION SELECT place, 'insert', s.oid, 'USAGE, UPDATE' FROM given JOIN pg_attrdef ON adrelid = given.oid,
+        regexp_match(pg_get_expr(adbin, adrelid), 'nextval[(][(]''([^'']+)''::text') AS named,
+        pg_class s JOIN pg_namespace n ON n.oid = s.relnamespace
+        WHERE s.relkind = 'S' AND named[1] IN (s.oid::regclass::text, format('%I.%I', nspname, s.relname))
       UNION SELECT place, 'take', objid, 'USAGE, UPDATE' FROM owned WHERE attidentity <> ''
       UNION SELECT place, 'watch', objid, 'USAGE, SELECT' FROM owned WHERE attname = 'id'
       UNION SELECT place, 'move', objid, 'UPDATE' FROM owned WHERE attname = 'id')
@@ -66,7 +79,7 @@ const DEPENDENCIES: &str = "
       FROM types JOIN pg_type t ON t.oid = types.oid AND typbasetype = 0 JOIN pg_namespace n ON n.oid = typnamespace
       WHERE nspname <> 'pg_catalog'
     UNION SELECT place, 'select', 'TABLE', nspname::text, relname::text, '', has_any_column_privilege(c.oid, 'SELECT')
-      FROM (TABLE read EXCEPT SELECT place, oid FROM given) r JOIN pg_class c ON c.oid = r.oid AND relkind <> 'S'
+      FROM read JOIN pg_class c ON c.oid = read.oid AND relkind <> 'S' AND is_read_as_caller
       JOIN pg_namespace n ON n.oid = relnamespace";
 
 /// Selects the function that `Transaction::write_context` calls, unless everyone may call it.

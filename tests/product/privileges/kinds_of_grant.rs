@@ -10,6 +10,7 @@ on_every_log!(
     grants_count_through_a_role_and_on_columns,
     a_missing_table_is_told_from_a_missing_grant,
     with_a_state_database_the_captured_one_is_only_read,
+    the_grants_cover_what_defaults_checks_and_views_use,
 );
 
 async fn grants_count_through_a_role_and_on_columns(engine: Engine) {
@@ -202,4 +203,45 @@ async fn postgres_grants_what_a_view_reads_as_its_invoker_and_what_a_lock_takes(
     let app = App::launch(project).await;
     assert_eq!(app.query("{ shown { total } }").await.data()["shown"]["total"], 1);
     app.mutate("jobs(delete: {id: 1}) tasks(insert: {list_id: 1})").await.data();
+}
+
+async fn the_grants_cover_what_defaults_checks_and_views_use(engine: Engine) {
+    let mut project = Project::new(engine, "", "things { emit-events: insert }").await;
+    let mut query = r#"{ things(filter: {name: {_eq: "a"}}) { total } }"#.to_owned();
+    if engine == Engine::Postgres {
+        let function = |name| format!("CREATE FUNCTION {name}(text) RETURNS bool LANGUAGE sql AS 'SELECT true';");
+        let schema = "CREATE EXTENSION citext; CREATE SEQUENCE of_domain; CREATE SEQUENCE named_late;
+            CREATE DOMAIN counted AS bigint DEFAULT nextval('of_domain');
+            CREATE DOMAIN checked AS text CHECK (in_domain(VALUE));
+            CREATE TABLE things (id integer PRIMARY KEY, name citext, a counted, b checked DEFAULT '',
+                c bigint DEFAULT nextval('named_late'::text)) PARTITION BY RANGE (id);
+            CREATE TABLE all_things PARTITION OF things DEFAULT; ALTER TABLE all_things ADD CHECK (in_partition(b))";
+        let closed = "ALTER DEFAULT PRIVILEGES REVOKE EXECUTE ON FUNCTIONS FROM PUBLIC;";
+        let revoked = "REVOKE EXECUTE ON ALL FUNCTIONS IN SCHEMA public FROM PUBLIC";
+        project
+            .db
+            .run(&format!("{closed} {} {} {schema}; {revoked}", function("in_domain"), function("in_partition")))
+            .await;
+        if project.db.count("pg_settings WHERE name = 'server_version_num' AND setting >= '150000'").await == 1 {
+            let views = "CREATE TABLE base (id integer PRIMARY KEY);
+                CREATE VIEW invoked WITH (security_invoker) AS TABLE base; CREATE VIEW shown AS TABLE invoked";
+            project.db.run(views).await;
+            project.set_rules(
+                "things { emit-events: insert } base, invoked { visibility: hidden } shown { visibility: visible }",
+            );
+            query = query.replacen('{', "{ shown { total }", 1);
+        }
+    } else {
+        let has_sequences = project.db.is_mariadb().await;
+        let [sequence, default] = if has_sequences { ["CREATE SEQUENCE s;", "nextval(s)"] } else { ["", "1"] };
+        let columns = format!("id integer PRIMARY KEY, name varchar(9), a bigint DEFAULT {default}");
+        project.db.run(&format!("{sequence} CREATE TABLE things ({columns})")).await;
+    }
+    let login = Login::create(&project).await;
+    migrate_and_grant(&project, &login.typed).await;
+    login.connect(&mut project);
+    project.succeed(&["check"]);
+    let app = App::launch(project).await;
+    app.write_one(r#"things(insert: {id: 1, name: "a"})"#).await;
+    assert_eq!(app.query(&query).await.data()["things"]["total"], 1);
 }

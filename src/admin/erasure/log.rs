@@ -61,21 +61,32 @@ impl Eraser<'_> {
         let Some(log) = self.log() else { return Ok(found) };
         let stores = &log.stores.rewrites;
 
+        // A busy capture could add blocks faster than they are read, so the search ends at a fixed id. Its second stretch
+        // finds the copies of held events that were released, and then pruned, during the first.
+        let newest_id = || log.table.stores.admin.newest_id();
         let mut after = i64::MIN;
-        while let events @ [.., last] = &stores.block_after(after).await?[..] {
-            after = last.id;
-            for event in events {
-                let [in_event, in_delta] = inspect(rows, event)?;
-                found.events.extend(in_event.then_some((event.id, Some(after))));
-                found.blocks_with_deltas.extend(in_delta.then_some(after));
-                counts.add(StoreKind::Journal, in_event.into());
-                counts.add(StoreKind::ChangeSets, in_delta.into());
+        for _ in 0..2 {
+            let end = newest_id().await?;
+            while after < end
+                && let events @ [.., last] = &stores.block_after(after).await?[..]
+            {
+                after = last.id;
+                for event in events {
+                    let [in_event, in_delta] = inspect(rows, event)?;
+                    found.events.extend(in_event.then_some((event.id, Some(after))));
+                    found.blocks_with_deltas.extend(in_delta.then_some(after));
+                    counts.add(StoreKind::Journal, in_event.into());
+                    counts.add(StoreKind::ChangeSets, in_delta.into());
+                }
             }
         }
 
+        let end = newest_id().await?;
         for table in rows.table_names() {
             let mut after = i64::MIN;
-            while let events @ [.., last] = &stores.parked_after(&table, after).await?[..] {
+            while after < end
+                && let events @ [.., last] = &stores.parked_after(&table, after).await?[..]
+            {
                 after = last.id;
                 for event in events {
                     let [in_event, _] = inspect(rows, event)?;

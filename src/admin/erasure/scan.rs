@@ -3,7 +3,7 @@
 use crate::db::{Access, Comparison, Database, Deadline, Filter, Page, RowSource, Select, Sort};
 use crate::error::Result;
 use crate::model::catalog::Table;
-use crate::value::{Row, pick};
+use crate::value::{Row, pick, row_size};
 
 const ROWS_PER_PAGE: usize = 2000;
 pub const BYTES_PER_PAGE: usize = 4 << 20;
@@ -33,8 +33,14 @@ pub async fn scan(
         let rows = read(database, &select).await?;
         let Some((_, last)) = rows.last() else { return Ok(()) };
         remaining = Filter::All(vec![is_after(&table.key, &pick(last, &table.key)), filter.clone()]);
+        // Steady writes could keep a page from ever being empty.
+        let bytes: usize = rows.iter().map(|(_, row)| row_size(row)).sum();
+        let is_last = rows.len() < ROWS_PER_PAGE && bytes < BYTES_PER_PAGE / 2;
         for (_, row) in rows {
             visit(row)?;
+        }
+        if is_last {
+            return Ok(());
         }
     }
 }

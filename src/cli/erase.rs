@@ -21,7 +21,8 @@ pub struct Erase {
     /// Also erase the rows that point at it, or once did, and those that point at them
     #[arg(long)]
     cascade: bool,
-    /// Also give up the unsent events of a row that still exists, or of another deployment's sinks
+    /// Also give up the unsent events of a row that still exists or of another deployment's sinks, and erase the records
+    /// that may be another row's
     #[arg(long)]
     force: bool,
     /// Print what it would erase, and change nothing

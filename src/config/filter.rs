@@ -186,6 +186,10 @@ impl CelFilter {
         self.reads_data || self.reads_old || self.reads_changed
     }
 
+    pub fn may_read(&self, field: &str) -> bool {
+        self.reads_row() && self.fields.as_ref().is_none_or(|fields| fields.iter().any(|it| it == field))
+    }
+
     /// Returns whether `old` or `changed` may decide on this operation on the table.
     pub fn needs_previous(&self, op: &str, table: &str) -> bool {
         (self.reads_old || self.reads_changed) && self.decision_without_row(op, table, None).is_none()

@@ -114,6 +114,15 @@ pub enum Savepoint {
     RollBack,
 }
 
+impl dyn Database + '_ {
+    /// Runs a query of a background job or a command, outside any transaction.
+    pub async fn read(&self, select: &Select<'_>) -> Result<Vec<Row>> {
+        let mut reading = self.begin(Access::SingleRead, Deadline::distant()).await?;
+        let found = reading.select(select).await;
+        Ok(reading.finish(found).await?.into_iter().map(|(_, row)| row).collect())
+    }
+}
+
 impl dyn Transaction + '_ {
     /// Inserts rows into a system table.
     pub async fn insert(

@@ -171,7 +171,12 @@ pub enum Lock {
 
 impl<'a> Select<'a> {
     pub fn matching(table: &'a Table, matching: Matching<'a>, filter: &'a Filter, columns: &'a [usize]) -> Self {
-        let source = RowSource { table, matching: Some(matching), filter };
+        Self { source: RowSource { table, matching: Some(matching), filter }, ..Self::filtered(table, filter, columns) }
+    }
+
+    /// Selects every row that passes the filter, in any order and without a lock.
+    pub fn filtered(table: &'a Table, filter: &'a Filter, columns: &'a [usize]) -> Self {
+        let source = RowSource { table, matching: None, filter };
         Self { source, columns, sort: &[], page: None, max_rows: None, max_bytes: usize::MAX, lock: None }
     }
 }

@@ -15,6 +15,7 @@ use std::collections::BTreeMap;
 use std::ops::Deref;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use anyhow::bail;
 
@@ -179,6 +180,7 @@ impl Deployment {
         let Files { config, rules, .. } = &*files;
         let database = connections.database.clone();
         let schemas = rules.schemas();
+        let read_at = jiff::Timestamp::now().as_microsecond();
         let schema_version = database.database().schema_version(&schemas).await?;
         let catalog = database.database().catalog(&schemas).await?;
         let mut system_tables = SystemTables::inspect(&catalog, rules, config.sends_actor(), problems);
@@ -306,6 +308,7 @@ impl Deployment {
             digest: files.digest,
             subscriptions: &Vec::from_iter(subscribers.chain([root])),
             is_confirmed: reason == LoadReason::Sighup,
+            unchanged_at: earlier.map(|it| it.sources.settings.unchanged_at.load(Ordering::Relaxed)),
         };
         let compared = comparison.apply_to(&mut model)?;
         let history = model.schema_history.clone();
@@ -341,6 +344,7 @@ impl Deployment {
                 is_reloaded: files.is_reloaded,
                 store: database.clone(),
                 schema_version,
+                unchanged_at: read_at.into(),
             }),
         };
         let deployment = Self {

@@ -2,7 +2,7 @@
 
 use super::guard_records::{self, Subscriptions};
 use super::lost_guards::GuardCheck;
-use crate::db::{Access, Comparison, Database, Deadline, Filter, RowSource, Select, Sort};
+use crate::db::{Access, Comparison, Database, Deadline, Filter, Select, Sort};
 use crate::error::{Code, Error, Result};
 use crate::model::schema_history::{Denial, GuardRecord, GuardRecords, Revision, SchemaHistory};
 use crate::model::{Model, catalog};
@@ -21,15 +21,8 @@ pub struct SchemaHistoryTable<'a> {
 impl SchemaHistoryTable<'_> {
     pub async fn load(self) -> Result<SchemaHistory> {
         let filter = &Filter::Compare(0, Comparison::Greater, Value::Int(0));
-        let select = Select {
-            source: RowSource { table: self.table, matching: None, filter },
-            columns: &[0, 1],
-            sort: &[Sort { column: 0, is_descending: false }],
-            page: None,
-            max_rows: None,
-            max_bytes: usize::MAX,
-            lock: None,
-        };
+        let sort = &[Sort { column: 0, is_descending: false }];
+        let select = Select { sort, ..Select::filtered(self.table, filter, &[0, 1]) };
         let mut transaction = self.database.begin(Access::SingleRead, Deadline::after(TIMEOUT)).await?;
         let rows = transaction.select(&select).await;
         let mut history = SchemaHistory::default();
@@ -65,6 +58,8 @@ pub struct SchemaComparison<'a> {
     pub subscriptions: &'a Subscriptions<'a>,
     /// An operator has confirmed these rules for this schema with SIGHUP, so no guard counts as lost.
     pub is_confirmed: bool,
+    /// As in `Revision`.
+    pub unchanged_at: Option<i64>,
 }
 
 pub struct ComparisonOutcome {
@@ -81,8 +76,14 @@ impl SchemaComparison<'_> {
             Vec::from_iter(tables.iter().map(|table| guard_records::table_schema(table, self.subscriptions)));
         let dropped = self.history.assign_ids(&mut schemas, self.history_oid);
         let noticed_at = jiff::Timestamp::now().as_microsecond();
-        let mut revision =
-            Revision { noticed_at, history_oid: self.history_oid, dropped, rules: self.digest, ..Revision::default() };
+        let mut revision = Revision {
+            noticed_at,
+            unchanged_at: self.unchanged_at,
+            history_oid: self.history_oid,
+            dropped,
+            rules: self.digest,
+            ..Revision::default()
+        };
 
         let mut losses = Vec::new();
         let mut has_lost_a_relay = false;

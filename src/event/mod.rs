@@ -12,10 +12,9 @@ mod previous;
 mod purge;
 mod schema;
 mod stored;
+mod subjects;
 mod supersession;
 
-use std::borrow::Cow;
-use std::fmt::Write;
 use std::sync::Arc;
 
 use aws_lc_rs::digest;
@@ -34,6 +33,7 @@ pub use op::{COMPENSATE, EventOp, Op};
 pub use purge::PurgeBounds;
 pub use schema::{Encoding, EventSchema, SchemaField};
 pub use stored::{StoredEncoder, StoredEvent, ZSTD_LEVEL};
+pub use subjects::{split_subject, subject};
 pub use supersession::{SupersededScope, Supersession, UncoveredFields, retain_members};
 
 #[derive(Clone, Debug, Default)]
@@ -152,6 +152,12 @@ impl Event {
         self.logged.as_ref()?.delta.as_deref()
     }
 
+    /// For an event of a foreign key action, returns the fields that its cascade index lacked.
+    pub fn unindexed_fields(&self) -> &[String] {
+        let cascaded = self.logged.as_ref().filter(|logged| logged.cascaded.is_some());
+        cascaded.and_then(|logged| logged.extras.as_ref()).map_or(&[], |extras| &extras.missing)
+    }
+
     pub fn extras(&self) -> Option<&LogExtras> {
         self.logged.as_ref()?.extras.as_deref()
     }
@@ -210,50 +216,9 @@ pub fn stable_hash<'a>(parts: impl IntoIterator<Item = &'a str>) -> i64 {
     hash.finish().as_ref()[..8].iter().fold(0, |number, &byte| number << 8 | i64::from(byte))
 }
 
-/// Joins a key's values into an event's subject. Ambiguous characters are percent-encoded, so that this is reversible.
-pub fn subject(key: &[Cow<str>]) -> String {
-    let is_composite = key.len() > 1;
-    let mut subject = String::with_capacity(key.iter().map(|value| value.len() + 1).sum());
-    for (index, value) in key.iter().enumerate() {
-        if index > 0 {
-            subject.push(':');
-        }
-        for (at, character) in value.char_indices() {
-            let is_ambiguous = match character {
-                ':' => is_composite,
-                '%' => is_composite || looks_like_escape(&value[at + 1..]),
-                _ => character.is_control(),
-            };
-            if is_ambiguous {
-                for byte in character.encode_utf8(&mut [0; 4]).bytes() {
-                    _ = write!(subject, "%{byte:02X}");
-                }
-            } else {
-                subject.push(character);
-            }
-        }
-    }
-    subject
-}
-
-/// Returns whether a `%` before `text` would look like an encoded control character, or like the escaped form of one.
-fn looks_like_escape(text: &str) -> bool {
-    matches!(
-        text.trim_start_matches("25").as_bytes(),
-        [b'0' | b'1', b'0'..=b'9' | b'A'..=b'F', ..] | [b'7', b'F', ..] | [b'C', b'2', b'%', b'8' | b'9', ..]
-    )
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn subjects_escape_only_what_would_be_ambiguous() {
-        assert_eq!(subject(&["a:b%é\n".into()]), "a:b%é%0A");
-        assert_eq!(subject(&["%0A %250A %20 %25".into()]), "%250A %25250A %20 %25");
-        assert_eq!(subject(&["a:b".into(), "5%\u{85}".into()]), "a%3Ab:5%25%C2%85");
-    }
 
     #[test]
     fn the_stored_hash_is_the_start_of_a_sha256() {

@@ -12,7 +12,7 @@ use tokio::time::sleep;
 use super::ServerState;
 use crate::config::DispatchConfig;
 use crate::db::sql::MAX_ROW_LOCKS;
-use crate::db::{Access, Comparison, Database, Deadline, Filter, Page, RowSource, Select, Sort, Write};
+use crate::db::{Access, Comparison, Database, Deadline, Filter, Page, Select, Write};
 use crate::deployment::Deployment;
 use crate::error::Result;
 use crate::event::Op;
@@ -154,24 +154,9 @@ async fn expire_idempotency_keys(running: &ServerState) {
 
 /// Reads the keys first, since a DELETE of the whole table would wait for every open transaction that has a row in it.
 async fn delete_some_rows(database: &dyn Database, table: &catalog::Table, filter: &Filter) -> Result<usize> {
-    let keys = read_rows(database, table, filter, &table.key, &[], MAX_ROW_LOCKS).await?;
+    let page = Some(Page { limit: MAX_ROW_LOCKS, offset: 0 });
+    let keys = database.read(&Select { page, ..Select::filtered(table, filter, &table.key) }).await?;
     delete_rows(database, table, &keys, filter).await.map(|()| keys.len())
-}
-
-async fn read_rows(
-    database: &dyn Database,
-    table: &catalog::Table,
-    filter: &Filter,
-    columns: &[usize],
-    sort: &[Sort],
-    limit: usize,
-) -> Result<Vec<Row>> {
-    let source = RowSource { table, matching: None, filter };
-    let page = Some(Page { limit, offset: 0 });
-    let select = Select { source, columns, sort, page, max_rows: None, max_bytes: usize::MAX, lock: None };
-    let mut reading = database.begin(Access::SingleRead, Deadline::distant()).await?;
-    let found = reading.select(&select).await;
-    Ok(reading.finish(found).await?.into_iter().map(|(_, row)| row).collect())
 }
 
 /// Deletes those of the rows that still pass `scope`.

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering};
 
 use serde::{Deserialize, Serialize};
 
@@ -26,6 +27,8 @@ pub struct CaptureSettings {
     /// The database that `model` describes, with its `Database::schema_version` from before the catalog was read.
     pub store: Arc<dyn Store>,
     pub schema_version: i64,
+    /// The latest time at which the database still had that version, in microseconds since the Unix epoch.
+    pub unchanged_at: AtomicI64,
 }
 
 /// Identifies a guarded (hidden, redacted, encrypted or tenant) column across renames. Stored in the log's checkpoint.
@@ -63,7 +66,12 @@ impl CaptureSettings {
     }
 
     pub async fn current_schema_version(&self) -> Result<i64> {
-        self.store.database().schema_version(&self.rules.schemas()).await
+        let asked_at = jiff::Timestamp::now().as_microsecond();
+        let version = self.store.database().schema_version(&self.rules.schemas()).await?;
+        if version == self.schema_version {
+            self.unchanged_at.fetch_max(asked_at, Ordering::Relaxed);
+        }
+        Ok(version)
     }
 
     pub async fn has_schema_changed(&self) -> Result<bool> {

@@ -16,9 +16,6 @@ use crate::runtime::instance::LeaseOwner;
 /// How many snapshots of each table have been requested.
 pub type SnapshotRequests = BTreeMap<String, u64>;
 
-/// Any request makes the leader store its checkpoint at once. This one names no table, and so does nothing else.
-pub const CHECKPOINT_REQUEST: &str = "";
-
 /// A slot's row. The checkpoint and the error are JSON that only the capture interprets.
 pub struct LeaderRow {
     pub deployment: String,
@@ -28,16 +25,6 @@ pub struct LeaderRow {
     pub checkpoint: Option<String>,
     pub error: Option<String>,
     pub requests: SnapshotRequests,
-}
-
-impl LeaderRow {
-    /// Says why the capture may never catch up, if it has no leader or reports an error.
-    pub fn failure(row: Option<&Self>) -> Option<&'static str> {
-        match row.filter(|leader| leader.is_live) {
-            None => Some("no instance reads the log: run `afterword serve`"),
-            Some(leader) => leader.error.as_ref().map(|_| "it has an error: see `afterword status`"),
-        }
-    }
 }
 
 /// What the sinks still need from the journal. Its JSON may change only with the format version.
@@ -170,6 +157,8 @@ pub trait Checkpoints: Send + Sync {
     async fn replace(&self, checkpoint: Option<&str>) -> Result<()>;
     /// Returns `false` if the capture has no checkpoint yet.
     async fn request_snapshot(&self, table: &str) -> Result<bool>;
+    /// Asks the leader to store its checkpoint without waiting for the slowest sink.
+    async fn request_checkpoint(&self) -> Result<()>;
 }
 
 /// The events that lagging sinks have yet to get, and those that are kept for replays, holds and undos.

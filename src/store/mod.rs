@@ -2,6 +2,7 @@
 
 mod admin_queries;
 mod bitmaps;
+mod catch_up;
 mod controls;
 mod deliveries;
 mod dispositions;
@@ -30,6 +31,7 @@ use sql::{LocalStates, SqlStore};
 
 pub use admin_queries::*;
 pub use bitmaps::*;
+pub use catch_up::CatchUpTimeout;
 pub use controls::*;
 pub use deliveries::*;
 pub use dispositions::*;

@@ -34,11 +34,34 @@ impl Item {
     }
 }
 
-fn items(found: Vec<ChangeSet>, end: Option<ChangeSet>, since: Option<Timestamp>) -> Vec<Item> {
-    let is_past_since = |end: &ChangeSet| {
-        since.zip(end.created_at).is_some_and(|(since, time)| since.duration_since(time) > MAX_DISORDER)
-    };
-    found.into_iter().map(Item::Match).chain(end.filter(|end| !is_past_since(end)).map(Item::End)).collect()
+/// How many of the newest sets of one kind a step examines. A few usually fill the page, and finding the end of a whole
+/// `STEP` would then cost more than the page.
+struct Examined {
+    count: usize,
+    wanted: usize,
+}
+
+impl Examined {
+    fn first(page: Page) -> Self {
+        Self { count: STEP.min(2 * page.limit), wanted: page.limit }
+    }
+
+    /// Selects the oldest of the examined sets.
+    fn last(&self) -> Page {
+        Page { limit: 1, offset: self.count - 1 }
+    }
+
+    /// Returns the step's items, or `None` if it has to be repeated with more sets.
+    fn finish(&mut self, found: Vec<ChangeSet>, end: Option<ChangeSet>, since: Option<Timestamp>) -> Option<Vec<Item>> {
+        if found.len() < self.wanted && end.is_some() && self.count < STEP {
+            self.count = STEP;
+            return None;
+        }
+        let is_past_since = |end: &ChangeSet| {
+            since.zip(end.created_at).is_some_and(|(since, time)| since.duration_since(time) > MAX_DISORDER)
+        };
+        Some(found.into_iter().map(Item::Match).chain(end.filter(|end| !is_past_since(end)).map(Item::End)).collect())
+    }
 }
 
 /// Returns up to `limit` matching `sets`, and the cursor of the `next` step unless the search is complete. A step that
@@ -53,38 +76,38 @@ pub async fn step(
     let model = context.model;
     let search = Search::new(undo, context, selector)?;
     let page = Page { limit: limit + 1, offset: 0 };
-    // The newest sets usually fill the page, and finding the end of a whole step would then cost more than the page.
-    let ends = [2 * page.limit, STEP].map(|count| Page { limit: 1, offset: count.min(STEP) - 1 });
-    let is_enough = |found: &[ChangeSet], end: &Option<ChangeSet>| found.len() == page.limit || end.is_none();
     let mut of_api = Vec::new();
-    for last in ends.into_iter().filter(|_| search.has_api) {
-        let mut indexed = sets::id_bounds(ID, (None, cursor.api));
-        indexed.extend(search.state_filter());
-        let indexed = Filter::All(indexed);
-        let end = sets::select(model, transaction, &indexed, search.api_order(), Some(last), None).await?.pop();
-        let filter = search.api_filter((end.as_ref().map(|end| end.id - 1), cursor.api))?;
-        let found = sets::select(model, transaction, &filter, search.api_order(), Some(page), None).await?;
-        let is_done = is_enough(&found, &end);
-        of_api = items(found, end, selector.since);
-        if is_done {
-            break;
-        }
+    if search.has_api {
+        let mut examined = Examined::first(page);
+        of_api = loop {
+            let mut indexed = sets::id_bounds(ID, (None, cursor.api));
+            indexed.extend(search.state_filter());
+            let (indexed, order) = (Filter::All(indexed), search.api_order());
+            let end = sets::select(model, transaction, &indexed, order, Some(examined.last()), None).await?.pop();
+            let filter = search.api_filter((end.as_ref().map(|end| end.id - 1), cursor.api))?;
+            let found = sets::select(model, transaction, &filter, order, Some(page), None).await?;
+            if let Some(items) = examined.finish(found, end, selector.since) {
+                break items;
+            }
+        };
     }
     let mut of_log = Vec::new();
-    for last in ends {
-        let Some((log, query)) = undo.log.as_ref().zip(search.log.clone()) else { break };
-        let mut end = None;
-        if !query.is_indexed() {
-            let all = LogSetQuery { visible: vec![Visibility::All], below_id: cursor.log, ..LogSetQuery::default() };
-            end = log.find(context, &all, last).await?.pop();
-        }
-        let query = LogSetQuery { above_id: end.as_ref().map(|end| end.id - 1), below_id: cursor.log, ..query };
-        let found = log.find(context, &query, page).await?;
-        let is_done = is_enough(&found, &end);
-        of_log = items(found, end, selector.since);
-        if is_done {
-            break;
-        }
+    if let Some((log, query)) = undo.log.as_ref().zip(search.log) {
+        let mut examined = Examined::first(page);
+        of_log = loop {
+            let mut end = None;
+            if !query.is_indexed() {
+                let all =
+                    LogSetQuery { visible: vec![Visibility::All], below_id: cursor.log, ..LogSetQuery::default() };
+                end = log.find(context, &all, examined.last()).await?.pop();
+            }
+            let above_id = end.as_ref().map(|end| end.id - 1);
+            let found =
+                log.find(context, &LogSetQuery { above_id, below_id: cursor.log, ..query.clone() }, page).await?;
+            if let Some(items) = examined.finish(found, end, selector.since) {
+                break items;
+            }
+        };
     }
 
     let mut listed = Vec::new();

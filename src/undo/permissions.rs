@@ -62,7 +62,7 @@ pub fn can_undo(context: Context, set: &ChangeSet) -> bool {
 
 /// Like `can_undo`, and also checks each row of `contents` that is still to be undone.
 pub fn can_undo_rows(context: Context, set: &ChangeSet, contents: &Contents) -> bool {
-    can_undo(context, set) && check_rows(context, contents).is_ok()
+    can_undo(context, set) && check_rows(context, &[set], contents).is_ok()
 }
 
 /// Returns the caller who writes the restored rows, once the real caller's permissions have been checked.
@@ -71,20 +71,27 @@ pub fn writing_caller(caller: &Caller, sets: &[&ChangeSet]) -> Caller {
 }
 
 /// Checks the permissions for each row that is still to be undone. `writing` is for `writing_caller`.
-pub fn check_all_permissions(context: Context, writing: Context, contents: &Contents, mode: UndoMode) -> Result<()> {
+pub fn check_all_permissions(
+    context: Context,
+    writing: Context,
+    sets: &[&ChangeSet],
+    contents: &Contents,
+    mode: UndoMode,
+) -> Result<()> {
     if mode.rejection.is_some() && writing.caller.is_unguarded {
         return Ok(());
     }
-    check_rows(if mode.rejection.is_some() { writing } else { context }, contents)
+    check_rows(if mode.rejection.is_some() { writing } else { context }, sets, contents)
 }
 
-fn check_rows(context: Context, contents: &Contents) -> Result<()> {
+fn check_rows(context: Context, sets: &[&ChangeSet], contents: &Contents) -> Result<()> {
+    let is_requester = sets.iter().all(|set| set.requester.is_some() && set.requester == context.caller.user);
     let mut rows = contents.rows.iter().filter(|row| !matches!(row.state, RowState::Reversed | RowState::Skipped));
-    rows.try_for_each(|row| check_permissions(context, contents, row))
+    rows.try_for_each(|row| check_permissions(context, contents, row, is_requester))
 }
 
 /// Checks the permissions that the row's inverse would need as an ordinary write. Changes made by triggers need none.
-fn check_permissions(context: Context, contents: &Contents, row: &ChangedRow) -> Result<()> {
+fn check_permissions(context: Context, contents: &Contents, row: &ChangedRow, is_requester: bool) -> Result<()> {
     let table = row.table;
     let caller = context.caller;
     let written = || contents.deltas_of(row).filter(|delta| delta.cause != Cause::Trigger && !delta.is_external);
@@ -93,8 +100,10 @@ fn check_permissions(context: Context, contents: &Contents, row: &ChangedRow) ->
     }
     let first = contents.first(row).before.as_ref();
     let last = contents.last(row).after.as_ref();
-    // With a conflict in its images the row's owner may be unknown. Such a row is left unchanged, so skip the check.
-    if row.image_conflict.is_none() && ![first, last].into_iter().flatten().all(|image| caller.owns(table, image)) {
+    // With a conflict in its images the row's owner may be unknown. The row is left unchanged, but its set is not, so
+    // under a row scope only the caller who made the change may go on.
+    let is_exempt = row.image_conflict.is_some() && (is_requester || matches!(caller.row_scope_in(table), Ok(None)));
+    if !is_exempt && ![first, last].into_iter().flatten().all(|image| caller.owns(table, image)) {
         return Err(Error::denied(format!("the set holds rows of `{}` that are not the caller's", table.aggregate)));
     }
     let (Some(first), Some(last)) = (first, last) else {

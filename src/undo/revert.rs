@@ -177,7 +177,7 @@ async fn undo_api_sets(
     }
     compare(context, transaction, sets, &mut contents, Some(Lock::RowAndKey)).await?;
     let unfinished = mode.row.map(|row| skip_other_rows(&mut contents, row)).unwrap_or_default();
-    permissions::check_all_permissions(context, writing, &contents, mode)?;
+    permissions::check_all_permissions(context, writing, sets, &contents, mode)?;
     let restored = inverses::apply(writing, transaction, &mut contents).await?;
     contents.check_model_is_current(transaction).await?;
 

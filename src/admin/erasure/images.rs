@@ -8,6 +8,8 @@ use super::keys::{Key, key_columns};
 use super::layouts::Layout;
 use crate::api::write::image::CAUSE;
 use crate::event::{ERASED, Erasure, Event, EventSchema, OriginalEvent, PayloadKind};
+use crate::model::schema_history::TableSchema;
+use crate::model::system_tables::SYSTEM_TABLE_PREFIX;
 use crate::source::CaptureSettings;
 use crate::value::json::{self, ObjectWriter};
 
@@ -28,6 +30,11 @@ impl<'a> Image<'a> {
     fn members(self) -> Members<'a> {
         let (Self::Payload(text, _) | Self::Row(text) | Self::Delta(text)) = self;
         json::members(text).unwrap_or_default()
+    }
+
+    pub fn has_only_columns_of(self, schema: &TableSchema) -> bool {
+        let is_column = |name: &str| schema.columns.iter().any(|it| it.name == name || it.fields.contains(name));
+        self.members().iter().all(|(name, _)| name.starts_with(SYSTEM_TABLE_PREFIX) || is_column(name))
     }
 }
 

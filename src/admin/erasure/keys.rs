@@ -2,11 +2,9 @@
 
 use std::borrow::Cow;
 
-use percent_encoding::percent_decode_str;
-
 use crate::event;
-use crate::model::Table;
 use crate::model::catalog::Column;
+use crate::model::{ForeignKeyId, Model, Table};
 use crate::value::{Json, Kind, json, temporal};
 
 /// The values of some columns, each as text.
@@ -44,13 +42,21 @@ pub fn subject(key: &Key) -> String {
     event::subject(&Vec::from_iter(key.iter().map(Cow::from)))
 }
 
-/// Reverses `subject`. Returns `None` if the text has another number of values than there are columns.
+/// A relayed event's subject is one value, whatever the key of its table.
 pub fn parse_subject(table: &Table, columns: &[usize], text: &str) -> Option<Key> {
-    let decode = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
-    let count = if table.relay.is_some() { 1 } else { columns.len() };
-    if count == 1 {
-        let decoded = vec![decode(text)];
-        return Some(if subject(&decoded) == text { decoded } else { vec![text.to_owned()] });
-    }
-    Some(Key::from_iter(text.split(':').map(decode))).filter(|key| key.len() == count)
+    event::split_subject(text, if table.relay.is_some() { 1 } else { columns.len() })
+}
+
+/// Hashes a row's reference to its parent, given in the form of `comparable_key`. Erasures store the result, so it
+/// depends on no name that a rename changes, and may itself change only with the format version.
+pub fn reference_hash(model: &Model, id: ForeignKeyId, values: &Key) -> i64 {
+    let fk = &model.foreign_keys[id];
+    let (child, parent) = (&model.tables[fk.child], &model.tables[fk.parent]);
+    let schema = parent.identity.id.and_then(|id| model.schema_history.table(id));
+    // A migration can replace the primary key's column with a wider one, which has another id.
+    let other_columns = fk.referenced.iter().filter(|at| !parent.key.contains(at));
+    let ids = format!("{:?}", Vec::from_iter(other_columns.filter_map(|&at| Some(schema?.columns.get(at)?.id))));
+    event::stable_hash(
+        [child.hash_name(), parent.hash_name(), &ids].into_iter().chain(values.iter().map(String::as_str)),
+    )
 }

@@ -3,28 +3,48 @@
 
 use std::sync::Arc;
 
-use jiff::Timestamp;
-
+use super::images::Image;
 use super::keys::key_columns;
 use crate::event::Event;
-use crate::model::schema_history::TableSchema;
+use crate::model::schema_history::{TableSchema, VersionPeriod};
 use crate::model::{Model, Table};
 use crate::value::temporal;
 
-/// The `schema.table` under which a record is stored, and when it was written, if it says.
+/// The `schema.table` under which a record is stored, and when it was written.
 #[derive(Clone, Copy)]
 pub struct Origin<'r> {
     pub table: &'r str,
-    pub time: Option<&'r str>,
+    pub time: Time<'r>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Time<'r> {
+    /// It is parsed only if the name has had several meanings.
+    Text(&'r str),
+    Micros(i64),
+    Unknown,
 }
 
 impl<'r> Origin<'r> {
-    pub fn undated(table: &'r str) -> Self {
-        Self { table, time: None }
+    pub fn new(table: &'r str, time: Option<&'r str>) -> Self {
+        Self { table, time: time.map_or(Time::Unknown, Time::Text) }
+    }
+
+    /// For a row as it is now.
+    pub fn present(table: &'r str) -> Self {
+        Self { table, time: Time::Micros(i64::MAX) }
     }
 
     pub fn of_event(event: &'r Event) -> Self {
-        Self { table: &event.aggregate, time: event.time.as_deref() }
+        Self::new(&event.aggregate, event.time.as_deref())
+    }
+
+    fn micros(self) -> Option<i64> {
+        match self.time {
+            Time::Text(text) => temporal::unix_micros(text)?.try_into().ok(),
+            Time::Micros(micros) => Some(micros),
+            Time::Unknown => None,
+        }
     }
 }
 
@@ -80,7 +100,7 @@ impl<'a> Layout<'a> {
 
 /// The time in which one version of a table had a name.
 struct Period<'a> {
-    until: Timestamp,
+    version: VersionPeriod<'a>,
     table: &'a Table,
     /// `None` for a table that the erasure does not cover.
     layout: Option<Arc<Layout<'a>>>,
@@ -96,17 +116,20 @@ impl<'a> Layouts<'a> {
         static UNKNOWN: std::sync::LazyLock<TableSchema> = std::sync::LazyLock::new(TableSchema::default);
         let mut by_name = foldhash::HashMap::<_, Vec<_>>::default();
         for table in model.tables.iter().filter(|it| is_covered(it) || it.events.is_some() || it.history.is_some()) {
-            let versions = model.versions_of(table);
-            let now = versions.last().map_or(&*UNKNOWN, |(now, _)| now);
-            let earlier = versions.iter().rev().skip(1).rev().map(|&(then, until)| (&*then.name, then, until));
-            for (name, then, until) in earlier.chain([(&*table.aggregate, now, Timestamp::MAX)]) {
-                let layout = is_covered(table).then(|| Arc::new(Layout::new(table, then, now)));
-                by_name.entry(name).or_default().push(Period { until, table, layout });
+            let mut versions = model.versions_of(table);
+            if versions.is_empty() {
+                versions.push(VersionPeriod { schema: &UNKNOWN, since: 0, until: i64::MAX });
+            }
+            let now = versions[versions.len() - 1].schema;
+            for version in versions {
+                let name = if version.until == i64::MAX { &table.aggregate } else { &version.schema.name };
+                let layout = is_covered(table).then(|| Arc::new(Layout::new(table, version.schema, now)));
+                by_name.entry(&**name).or_default().push(Period { version, table, layout });
             }
         }
         by_name.retain(|_, periods| periods.iter().any(|it| it.layout.is_some()));
         for periods in by_name.values_mut() {
-            periods.sort_by_key(|it| it.until);
+            periods.sort_by_key(|it| it.version.until);
         }
         Self(by_name)
     }
@@ -116,7 +139,7 @@ impl<'a> Layouts<'a> {
     }
 
     /// Returns every layout that a record with this name may have.
-    pub fn named(&self, name: &str) -> impl DoubleEndedIterator<Item = &Arc<Layout<'a>>> {
+    pub fn named(&self, name: &str) -> impl Iterator<Item = &Arc<Layout<'a>>> {
         self.0.get(name).into_iter().flatten().filter_map(|period| period.layout.as_ref())
     }
 
@@ -124,12 +147,19 @@ impl<'a> Layouts<'a> {
         self.0.values().flatten().filter_map(|period| period.layout.as_ref())
     }
 
-    pub fn of(&self, origin: Origin) -> Option<&Arc<Layout<'a>>> {
-        let (last, earlier) = self.0.get(origin.table)?.split_last()?;
-        let Some(time) = origin.time.filter(|_| !earlier.is_empty()).and_then(temporal::unix_micros) else {
-            return self.named(origin.table).next_back();
-        };
-        earlier.iter().find(|it| time < it.until.as_microsecond().into()).unwrap_or(last).layout.as_ref()
+    /// Returns each layout that a record may have, and `None` for a table that is not covered. There are several if it
+    /// was written between a change of the schema and its detection, and its columns fit both versions.
+    pub fn of(&self, origin: Origin, images: &[Image]) -> impl Iterator<Item = Option<&Arc<Layout<'a>>>> {
+        let mut periods = self.0.get(origin.table).map_or(&[][..], Vec::as_slice);
+        if periods.len() > 1
+            && let Some(time) = origin.micros()
+        {
+            periods = &periods[periods.partition_point(|it| it.version.until <= time).min(periods.len() - 1)..];
+            periods = &periods[..=periods.iter().rposition(|it| it.version.since <= time).unwrap_or(0)];
+        }
+        let fits = |period: &Period| images.iter().all(|image| image.has_only_columns_of(period.version.schema));
+        let can_narrow = periods.len() > 1 && periods.iter().any(fits);
+        periods.iter().filter(move |it| !can_narrow || fits(it)).map(|it| it.layout.as_ref())
     }
 
     /// Returns the tables that are not covered, and that have had the name which this one has now.

@@ -6,7 +6,6 @@ use super::images::Image;
 use super::keys::{Key, key_columns, parse_subject};
 use super::layouts::Origin;
 use super::rows::{ErasedRows, MAX_ROWS};
-use super::scan::read;
 use super::{Eraser, ErasureRequest};
 use crate::db::{Filter, Matching, Select};
 use crate::error::{Code, Error, Result, excerpt};
@@ -80,11 +79,11 @@ impl<'a> Eraser<'a> {
             let typed = [table.columns_at(columns).into_iter().zip(&key).map(parse).collect::<Result<Row>>()?];
             // The database may spell the key in another way than the operator.
             let select = Select::matching(table, Matching::on(columns, &typed), Filter::EVERYTHING, columns);
-            let stored = read(self.database(), &select).await?.pop();
-            key = to_key(stored.as_ref().map_or(&typed[0], |(_, row)| row)).unwrap_or(key);
+            let stored = self.database().read(&select).await?.pop();
+            key = to_key(stored.as_ref().unwrap_or(&typed[0])).unwrap_or(key);
         }
         let mut rows = ErasedRows::new(&self.sources.settings.model, table, request.cascades);
-        rows.add(table, key).map(|()| rows)
+        rows.add(table, key).map(|_| rows)
     }
 
     fn find_table(&self, name: &str) -> Result<&'a Table> {
@@ -138,7 +137,7 @@ impl<'a> Eraser<'a> {
         let columns = Vec::from_iter(columns);
         let keys = parse_keys(table, key, keys);
         let select = Select::matching(table, Matching::on(key, &keys), Filter::EVERYTHING, &columns);
-        for (_, cells) in read(self.database(), &select).await? {
+        for cells in self.database().read(&select).await? {
             let mut json = String::new();
             let mut object = ObjectWriter::open(&mut json);
             let mut row = vec![Value::Null; table.columns.len()];
@@ -147,11 +146,11 @@ impl<'a> Eraser<'a> {
                 row[column] = cell;
             }
             object.close();
-            let (origin, image) = (Origin::undated(&table.aggregate), [Image::Row(&json)]);
+            let (origin, image) = (Origin::present(&table.aggregate), [Image::Row(&json)]);
             rows.follow(origin, &image)?;
             live.stored += 1;
-            let found = rows.identify(origin, &image).filter(|_| !table.guards.is_soft_deleted(&row));
-            live.existing.extend(found.map(|(_, key)| (table.id, key)));
+            let found = rows.identify(origin, &image).erased().filter(|_| !table.guards.is_soft_deleted(&row));
+            live.existing.extend(found.map(|it| (table.id, it.key)));
         }
         Ok(())
     }
@@ -165,8 +164,8 @@ impl<'a> Eraser<'a> {
                 let values = parse_keys(&model.tables[fk.parent], &fk.referenced, values);
                 let matching = Matching::children(model, fk, &values);
                 let select = Select::matching(child, matching, Filter::EVERYTHING, key_columns(child));
-                let found = read(self.database(), &Select { max_rows: Some(MAX_ROWS + 1), ..select }).await?;
-                for key in found.iter().filter_map(|(_, row)| to_key(row)) {
+                let found = self.database().read(&Select { max_rows: Some(MAX_ROWS + 1), ..select }).await?;
+                for key in found.iter().filter_map(|row| to_key(row)) {
                     rows.add(child, key)?;
                 }
             }

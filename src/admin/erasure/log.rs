@@ -3,11 +3,12 @@
 
 use super::images::{Image, delta_images, payloads};
 use super::layouts::Origin;
+use super::matching::ErasedRecord;
 use super::rows::ErasedRows;
 use super::{Eraser, StoreCounts, StoreKind};
 use crate::error::Result;
 use crate::event::Event;
-use crate::source::log::LogCapture;
+use crate::source::log::{IndexedValues, LogCapture};
 use crate::store::RestoredRow;
 
 /// The records that still have values.
@@ -18,7 +19,7 @@ pub struct FoundInLog {
     /// The last ids of the blocks in which only deltas may have values.
     blocks_with_deltas: Vec<i64>,
     restored_blocks: Vec<i64>,
-    has_index_entries: bool,
+    pub indexed: IndexedValues,
 }
 
 /// The first is the row's key.
@@ -29,8 +30,8 @@ fn restored_images(row: &RestoredRow) -> Vec<Image<'_>> {
 }
 
 fn erase_restored_row(rows: &ErasedRows, row: &mut RestoredRow) {
-    let found = rows.identify_logged(Origin::undated(&row.table), &row.subject, &restored_images(row));
-    let Some((layout, _)) = found else { return };
+    let found = rows.identify_logged(Origin::new(&row.table, None), &row.subject, &restored_images(row));
+    let Some(ErasedRecord { layout, .. }) = found else { return };
     let erase = |payload: &mut String| *payload = layout.erase(Image::Payload(payload, None), None);
     row.payload.iter_mut().for_each(erase);
     row.fields.clear();
@@ -42,11 +43,14 @@ fn erase_restored_row(rows: &ErasedRows, row: &mut RestoredRow) {
 
 /// Returns whether the event has values of an erased row, and whether its delta has.
 fn inspect(rows: &mut ErasedRows, event: &Event) -> Result<[bool; 2]> {
-    if event.relayed.is_none() {
-        rows.follow(Origin::of_event(event), &[payloads(event), delta_images(event)].concat())?;
+    let images = if event.relayed.is_none() { [payloads(event), delta_images(event)].concat() } else { Vec::new() };
+    rows.follow(Origin::of_event(event), &images)?;
+    let Some(record) = rows.identify_event(event) else { return Ok([false; 2]) };
+    let has_values = [record.layout.event_has_values(event), record.layout.has_values(&delta_images(event))];
+    if has_values.contains(&true) {
+        rows.note_erased(&record, &images);
     }
-    let Some((layout, _)) = rows.identify_event(event) else { return Ok([false; 2]) };
-    Ok([layout.event_has_values(event), layout.has_values(&delta_images(event))])
+    Ok(has_values)
 }
 
 impl Eraser<'_> {
@@ -100,10 +104,11 @@ impl Eraser<'_> {
         while let Some((block, restored)) = stores.restored_rows_after(after).await? {
             after = block;
             for row in &restored {
-                let (origin, images) = (Origin::undated(&row.table), restored_images(row));
+                let (origin, images) = (Origin::new(&row.table, None), restored_images(row));
                 rows.follow(origin, &images)?;
                 let erased = rows.identify_logged(origin, &row.subject, &images);
-                if erased.is_some_and(|(layout, _)| layout.has_values(&images[1..])) {
+                if let Some(record) = erased.filter(|it| it.layout.has_values(&images[1..])) {
+                    rows.note_erased(&record, &images);
                     found.restored_blocks.push(block);
                     counts.add(StoreKind::ChangeSets, 1);
                 }
@@ -111,14 +116,19 @@ impl Eraser<'_> {
         }
         found.restored_blocks.dedup();
 
-        let entries = self.find_indexed_values(log, rows, false).await?;
-        counts.add(StoreKind::CascadeIndexes, entries as usize);
-        found.has_index_entries = entries > 0;
+        found.indexed = self.find_indexed_values(log, rows, false).await?;
+        counts.add(StoreKind::CascadeIndexes, found.indexed.entries);
         Ok(found)
     }
 
-    async fn find_indexed_values(&self, log: &LogCapture, rows: &ErasedRows<'_>, should_erase: bool) -> Result<u64> {
-        let is_erased = |table: &str, row: &str| rows.identify(Origin::undated(table), &[Image::Row(row)]).is_some();
+    async fn find_indexed_values(
+        &self,
+        log: &LogCapture,
+        rows: &ErasedRows<'_>,
+        should_erase: bool,
+    ) -> Result<IndexedValues> {
+        let is_erased =
+            |table: &str, row: &str| rows.identify(Origin::present(table), &[Image::Row(row)]).erased().is_some();
         log.find_indexed_values(&self.sources.settings, &rows.table_names(), should_erase, is_erased).await
     }
 
@@ -131,8 +141,8 @@ impl Eraser<'_> {
     ) -> Result<()> {
         let Some(log) = self.log() else { return Ok(()) };
         let erase = &|event: &mut Event| {
-            if let Some((layout, _)) = rows.identify_event(event) {
-                layout.erase_event(event, &self.sources.settings);
+            if let Some(record) = rows.identify_event(event) {
+                record.layout.erase_event(event, &self.sources.settings);
             }
         };
         let blocks = events.iter().filter_map(|(_, block)| *block).chain(blocks.iter().copied());
@@ -148,7 +158,7 @@ impl Eraser<'_> {
         for &block in &found.restored_blocks {
             log.stores.rewrites.rewrite_restored_rows(block, &|row| erase_restored_row(rows, row)).await?;
         }
-        if found.has_index_entries {
+        if found.indexed.entries > 0 {
             self.find_indexed_values(log, rows, true).await?;
         }
         Ok(())

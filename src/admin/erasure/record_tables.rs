@@ -5,7 +5,6 @@ use std::borrow::Cow;
 use super::StoreKind;
 use super::images::{Image, erasure_of};
 use super::layouts::{Layout, Origin};
-use super::rows::ErasedRows;
 use crate::error::{Error, Result};
 use crate::event::OutboxDetails;
 use crate::model::catalog::{Catalog, Table};
@@ -105,7 +104,7 @@ impl<'r> Record<'r> {
     }
 
     pub fn origin(&self) -> Origin<'_> {
-        Origin { table: &self.table, time: self.time.as_deref() }
+        Origin::new(&self.table, self.time.as_deref())
     }
 
     /// For a delta.
@@ -132,11 +131,8 @@ impl<'r> Record<'r> {
         self.key.iter().chain(self.images.iter().flatten()).map(|text| self.image(text)).collect()
     }
 
-    /// Returns the record's layout if its row is erased, and whether the record still has values.
-    pub fn inspect<'e, 'a>(&self, rows: &'e ErasedRows<'a>) -> Option<(&'e Layout<'a>, bool)> {
-        let images = self.all_images();
-        let (layout, _) = rows.identify(self.origin(), &images)?;
-        Some((layout, layout.has_values(&images[usize::from(self.key.is_some())..])))
+    pub fn has_values(&self, layout: &Layout) -> bool {
+        layout.has_values(&self.all_images()[usize::from(self.key.is_some())..])
     }
 
     /// Returns the record's id and its new values. An image is never set to NULL, which would mean that there was no row.

@@ -1,19 +1,20 @@
 //! The record of each erasure: who erased which rows, and when.
 //!
-//! It is written before anything is erased. The rows of an interrupted `--cascade` are found again through it, since
-//! the foreign keys that led to them may be gone.
+//! It is written before anything is erased, since a later `--cascade` needs the foreign keys that an erasure removes.
+//! The rows of an interrupted cascade are found again through it, and so is a row that was erased without its children.
 
 use jiff::Timestamp;
 use serde::Serialize;
 
 use super::keys::{key_columns, parse_subject, subject};
+use super::layouts::{Origin, Time};
 use super::rows::ErasedRows;
-use super::scan::{read, scan};
+use super::scan::scan;
 use super::{ErasureRequest, StoreCounts};
-use crate::db::{Access, Comparison, Database, Deadline, Filter, Page, RowSource, Select, Sort};
+use crate::db::{Access, Comparison, Database, Deadline, Filter, Page, Select, Sort};
 use crate::error::{Error, Result};
 use crate::model::catalog::Table;
-use crate::model::system_tables::erasures::{COUNTS, ERASED_BY, FINISHED, KEY, NUMBER, STARTED, TABLE};
+use crate::model::system_tables::erasures::{COUNTS, ERASED_BY, FINISHED, KEY, NUMBER, PARENT_HASHES, STARTED, TABLE};
 use crate::value::{Row, Value};
 
 const ROWS_PER_INSERT: usize = 1000;
@@ -44,6 +45,7 @@ pub struct OpenRecord<'a> {
     /// The unfinished erasures of the same row, which this one completes.
     interrupted: Vec<i64>,
     stored_rows: usize,
+    stored_hashes: usize,
 }
 
 fn equals(column: usize, value: Value) -> Filter {
@@ -66,16 +68,13 @@ impl<'a> ErasureRecords<'a> {
 
     async fn named_rows(&self, filter: Filter, limit: usize) -> Result<Vec<Row>> {
         let filter = &Filter::All(vec![equals(NUMBER, Value::Int(0)), filter]);
+        let columns = Vec::from_iter(0..=COUNTS);
         let select = Select {
-            source: RowSource { table: self.table, matching: None, filter },
-            columns: &Vec::from_iter(0..=COUNTS),
             sort: &[Sort { column: STARTED, is_descending: true }],
             page: Some(Page { limit, offset: 0 }),
-            max_rows: None,
-            max_bytes: usize::MAX,
-            lock: None,
+            ..Select::filtered(self.table, filter, &columns)
         };
-        Ok(read(self.database, &select).await?.into_iter().map(|(_, row)| row).collect())
+        self.database.read(&select).await
     }
 
     /// Adds to `rows` those of interrupted erasures of the same row. Writes nothing.
@@ -98,7 +97,7 @@ impl<'a> ErasureRecords<'a> {
                 let table = rows.tables().find(|table| table.all_names().any(|it| it == name));
                 let row = table.and_then(|table| Some((table, parse_subject(table, key_columns(table), &key)?)));
                 match row.filter(|_| request.cascades) {
-                    Some((table, key)) => rows.add(table, key)?,
+                    Some((table, key)) => _ = rows.add(table, key)?,
                     None => is_covered &= record[NUMBER] == Value::Int(0),
                 }
                 Ok(())
@@ -107,12 +106,42 @@ impl<'a> ErasureRecords<'a> {
             completed.extend(is_covered.then_some(started));
         }
         let started = Timestamp::now().as_microsecond();
-        Ok(OpenRecord { records: self, user: request.user, started, interrupted: completed, stored_rows: 0 })
+        Ok(OpenRecord {
+            records: self,
+            user: request.user,
+            started,
+            interrupted: completed,
+            stored_rows: 0,
+            stored_hashes: 0,
+        })
+    }
+
+    /// Adds the rows that referenced one of `rows` until an earlier erasure removed their foreign keys.
+    pub(super) async fn add_erased_children(&self, rows: &mut ErasedRows<'_>) -> Result<()> {
+        let references = rows.reference_hashes();
+        if references.is_empty() {
+            return Ok(());
+        }
+        let has_hashes = Filter::All(vec![equals(NUMBER, Value::Int(0)), Filter::IsNull(PARENT_HASHES).negated()]);
+        scan(self.database, self.table, PARENT_HASHES + 1, has_hashes, |record| {
+            let [table, key, hashes] = [TABLE, KEY, PARENT_HASHES].map(|at| record[at].as_text().unwrap_or_default());
+            let origin = Origin { table: &table, time: record[STARTED].as_int().map_or(Time::Unknown, Time::Micros) };
+            let hashes: Vec<i64> = serde_json::from_str(&hashes).map_err(Error::internal)?;
+            let mut foreign_keys = hashes.iter().filter_map(|hash| references.get(hash));
+            foreign_keys.try_for_each(|&id| rows.add_erased_child(id, origin, &key))
+        })
+        .await
+    }
+
+    async fn update(&self, columns: &[usize], updates: &[Row]) -> Result<()> {
+        let mut writing = self.database.begin(Access::Write, Deadline::distant()).await?;
+        let updated = writing.update(self.table, columns, updates).await;
+        writing.finish(updated).await
     }
 }
 
 impl OpenRecord<'_> {
-    /// Stores those of the rows that the record does not have yet.
+    /// Stores those of the rows, and of their parents' hashes, that the record does not have yet.
     pub async fn add_rows(&mut self, rows: &ErasedRows<'_>) -> Result<()> {
         let ErasureRecords { table, database } = self.records;
         for chunk in rows.list[self.stored_rows..].chunks(ROWS_PER_INSERT) {
@@ -132,6 +161,11 @@ impl OpenRecord<'_> {
             writing.finish(inserted).await?;
             self.stored_rows += chunk.len();
         }
+        if self.stored_hashes < rows.parent_hashes.len() {
+            let hashes = Value::text(serde_json::to_string(&rows.parent_hashes).map_err(Error::internal)?);
+            self.records.update(&[PARENT_HASHES], &[vec![Value::Int(self.started), Value::Int(0), hashes]]).await?;
+            self.stored_hashes = rows.parent_hashes.len();
+        }
         Ok(())
     }
 
@@ -141,8 +175,6 @@ impl OpenRecord<'_> {
         let all = self.interrupted.iter().map(|&started| (started, Value::Null)).chain([(self.started, counts)]);
         let updates =
             Vec::from_iter(all.map(|(id, counts)| vec![Value::Int(id), Value::Int(0), Value::Int(now), counts]));
-        let mut writing = self.records.database.begin(Access::Write, Deadline::distant()).await?;
-        let updated = writing.update(self.records.table, &[FINISHED, COUNTS], &updates).await;
-        writing.finish(updated).await
+        self.records.update(&[FINISHED, COUNTS], &updates).await
     }
 }

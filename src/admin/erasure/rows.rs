@@ -1,13 +1,13 @@
-//! The rows that an erasure covers. It recognises their stored records, and with `--cascade` it adds each row that
-//! references one of them. No I/O.
+//! The rows that an erasure covers. With `--cascade` it adds each row that references one of them. No I/O.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::sync::Arc;
 
-use super::images::{Image, delta_images, payloads};
-use super::keys::{Key, comparable_key, key_columns, parse_subject};
+use super::images::Image;
+use super::keys::{Key, comparable_key, key_columns, parse_subject, reference_hash};
 use super::layouts::{Layout, Layouts, Origin};
+use super::matching::{ErasedRecord, Match};
 use crate::error::{Error, Result};
-use crate::event::Event;
 use crate::model::{ForeignKeyId, Model, Table, TableId};
 use crate::problem::quoted;
 
@@ -19,13 +19,19 @@ pub struct ErasedRows<'a> {
     cascades: bool,
     /// Every table that can have such rows.
     tables: BTreeMap<TableId, TableRows>,
-    layouts: Layouts<'a>,
+    pub layouts: Layouts<'a>,
     /// In the order in which they were found, beginning with the row that the operator named.
     pub list: Vec<(&'a Table, Key)>,
     /// The values by which each foreign key would reference one of the rows, in the form of `comparable_key`.
     references: HashMap<ForeignKeyId, HashSet<Key>>,
     /// The same values as they were found, until `live` has looked for the rows that have them.
     pub new_references: BTreeMap<ForeignKeyId, Vec<Key>>,
+    /// Without `--cascade`, the `reference_hash` of each parent that the row's records name.
+    pub parent_hashes: BTreeSet<i64>,
+    /// The tables with a record that is to be erased, but may be another row's.
+    pub ambiguous_tables: BTreeSet<String>,
+    /// The tables with a referencing row that an earlier erasure has recorded under a former primary key.
+    lost_children: BTreeSet<&'a str>,
 }
 
 /// One table's erased rows. All keys are in the form of `comparable_key`.
@@ -59,8 +65,19 @@ impl<'a> ErasedRows<'a> {
             let former = layout.former_key.clone().map(|columns| (columns, HashMap::new()));
             tables.entry(layout.table.id).or_default().former_keys.extend(former);
         }
-        let (list, references, new_references) = Default::default();
-        Self { model, cascades, tables, layouts, list, references, new_references }
+        let (list, references, new_references, parent_hashes, ambiguous_tables, lost_children) = Default::default();
+        Self {
+            model,
+            cascades,
+            tables,
+            layouts,
+            list,
+            references,
+            new_references,
+            parent_hashes,
+            ambiguous_tables,
+            lost_children,
+        }
     }
 
     pub fn tables(&self) -> impl Iterator<Item = &'a Table> {
@@ -90,10 +107,11 @@ impl<'a> ErasedRows<'a> {
         self.list.len() + self.references.values().map(HashSet::len).chain(former_keys).sum::<usize>()
     }
 
-    pub fn add(&mut self, table: &'a Table, key: Key) -> Result<()> {
+    /// Returns whether the row is new.
+    pub fn add(&mut self, table: &'a Table, key: Key) -> Result<bool> {
         let comparable = comparable_key(table, key_columns(table), &key);
         if self.tables.get(&table.id).is_none_or(|rows| rows.keys.contains(&comparable)) {
-            return Ok(());
+            return Ok(false);
         }
         if self.list.len() == MAX_ROWS {
             let advice = "erase the rows that reference it first, or leave out `--cascade`";
@@ -106,7 +124,7 @@ impl<'a> ErasedRows<'a> {
             self.add_references(member, |columns| columns.iter().map(value).collect());
         }
         self.list.push((table, key));
-        Ok(())
+        Ok(true)
     }
 
     /// `values` returns an erased row's values in the given columns, if it knows them.
@@ -127,86 +145,112 @@ impl<'a> ErasedRows<'a> {
         referenced.chain(self.tables[&table.id].former_keys.keys().flatten())
     }
 
-    /// Returns the layout of a record and the comparable key of its row, if that row is erased.
-    pub fn identify(&self, origin: Origin, images: &[Image]) -> Option<(&Layout<'a>, Key)> {
-        let layout = self.layouts.of(origin)?;
-        let values = |columns: &[usize]| images.iter().find_map(|image| layout.values(*image, columns));
-        Some((layout, self.erased_key(layout, values)?))
-    }
-
     /// `values` returns a record's values in the given columns, if it has them.
-    fn erased_key(&self, layout: &Layout, values: impl Fn(&[usize]) -> Option<Key>) -> Option<Key> {
+    pub fn key_of(&self, layout: &Layout, values: impl Fn(&[usize]) -> Option<Key>) -> Match<Key> {
         let rows = &self.tables[&layout.table.id];
         let comparable = |columns: &[usize]| Some(comparable_key(layout.table, columns, &values(columns)?));
-        let by_former_key = || {
-            let columns = layout.former_key.as_ref()?;
-            rows.former_keys[columns].get(&comparable(columns)?).cloned()
-        };
-        comparable(key_columns(layout.table)).filter(|key| rows.keys.contains(key)).or_else(by_former_key)
-    }
-
-    /// Like `identify`, for a record of the log. Its subject is quicker to read, but may be of a former primary key.
-    pub fn identify_logged(&self, origin: Origin, subject: &str, images: &[Image]) -> Option<(&Layout<'a>, Key)> {
-        let layout = self.layouts.of(origin)?;
-        if !self.tables[&layout.table.id].former_keys.is_empty() {
-            return self.identify(origin, images);
+        let key = comparable(key_columns(layout.table));
+        let former = layout.former_key.as_ref().and_then(|columns| Some((columns, comparable(columns)?)));
+        if key.is_none() && former.is_none() {
+            return Match::Keyless;
         }
-        Some((layout, self.erased_key(layout, |columns| parse_subject(layout.table, columns, subject))?))
+        let by_former_key = || former.and_then(|(columns, key)| rows.former_keys[columns].get(&key).cloned());
+        key.filter(|key| rows.keys.contains(key)).or_else(by_former_key).map_or(Match::Other, Match::Erased)
     }
 
-    pub fn identify_event(&self, event: &Event) -> Option<(&Layout<'a>, Key)> {
-        let (origin, images) = (Origin::of_event(event), [payloads(event), delta_images(event)].concat());
-        if event.logged.is_some() {
-            self.identify_logged(origin, event.subject.as_deref()?, &images)
-        } else {
-            self.identify(origin, &images)
-        }
+    pub fn has_rows_in(&self, table: &Table) -> bool {
+        !self.tables[&table.id].keys.is_empty()
     }
 
-    /// Returns whether a subject from any time, or else any row at all, may be that of an erased row.
-    pub fn may_include(&self, table: &str, subject: Option<&str>) -> bool {
-        self.layouts.named(table).any(|layout| match subject {
-            Some(subject) => self.erased_key(layout, |columns| parse_subject(layout.table, columns, subject)).is_some(),
-            None => !self.tables[&layout.table.id].keys.is_empty(),
-        })
+    pub fn has_former_keys(&self, table: &Table) -> bool {
+        !self.tables[&table.id].former_keys.is_empty()
     }
 
     /// Learns an erased row's former keys from one of its records. With `--cascade`, it also adds a record's row if
     /// that references an erased one, and learns what may reference it in turn.
     pub fn follow(&mut self, origin: Origin, images: &[Image]) -> Result<()> {
-        let has_former_keys = |table: &Table| !self.tables[&table.id].former_keys.is_empty();
-        let Some(layout) = self.layouts.of(origin).filter(|it| self.cascades || has_former_keys(it.table)).cloned()
+        if self.cascades
+            && let Match::Erased(child) = self.match_layouts(origin, images, |layout| self.child_key(layout, images))
+            && self.add(child.layout.table, child.key.clone())?
+        {
+            self.note_ambiguity(&child);
+        }
+        // A foreign key can reference other columns than the primary key.
+        let has_more = |table: &'a Table| {
+            self.has_former_keys(table)
+                || self.cascades && self.telling_columns(table).any(|column| !key_columns(table).contains(column))
+        };
+        let has_more = self.layouts.named(origin.table).any(|layout| has_more(layout.table));
+        let Some(ErasedRecord { layout, key, .. }) = has_more.then(|| self.identify(origin, images).erased()).flatten()
         else {
             return Ok(());
         };
-        let (model, table) = (self.model, layout.table);
-        let references_erased = |id: &ForeignKeyId| {
-            let (fk, Some(known)) = (&model.foreign_keys[*id], self.references.get(id)) else { return false };
-            let mut values = images.iter().filter_map(|image| layout.values(*image, &fk.columns));
-            values.any(|values| known.contains(&comparable_key(&model.tables[fk.parent], &fk.referenced, &values)))
-        };
-        if table.parents.iter().any(references_erased)
-            && let Some(key) = images.iter().find_map(|image| layout.values(*image, key_columns(table)))
-        {
-            self.add(table, key)?;
-        }
-        // A foreign key can reference other columns than the primary key.
-        let has_more = self.telling_columns(table).any(|column| !key_columns(table).contains(column));
-        let has_more = has_more || !self.tables[&table.id].former_keys.is_empty();
-        let Some((_, key)) = has_more.then(|| self.identify(origin, images)).flatten() else { return Ok(()) };
         for image in images {
-            self.add_references(table, |columns| layout.values(*image, columns));
-            for (columns, known) in &mut self.tables.entry(table.id).or_default().former_keys {
+            self.add_references(layout.table, |columns| layout.values(*image, columns));
+            for (columns, known) in &mut self.tables.entry(layout.table.id).or_default().former_keys {
                 let values = layout.values(*image, columns);
-                known.extend(values.map(|values| (comparable_key(table, columns, &values), key.clone())));
+                known.extend(values.map(|values| (comparable_key(layout.table, columns, &values), key.clone())));
             }
+        }
+        Ok(())
+    }
+
+    /// Returns the key of a record's row, if that references an erased one.
+    fn child_key(&self, layout: &Layout, images: &[Image]) -> Match<Key> {
+        let references_erased = |id: &ForeignKeyId| {
+            let (fk, Some(known)) = (&self.model.foreign_keys[*id], self.references.get(id)) else { return false };
+            let parent = &self.model.tables[fk.parent];
+            let mut values = images.iter().filter_map(|image| layout.values(*image, &fk.columns));
+            values.any(|values| known.contains(&comparable_key(parent, &fk.referenced, &values)))
+        };
+        if !layout.table.parents.iter().any(references_erased) {
+            return Match::Other;
+        }
+        let key = images.iter().find_map(|image| layout.values(*image, key_columns(layout.table)));
+        key.map_or(Match::Keyless, Match::Erased)
+    }
+
+    /// Call this for each record whose values are to be erased.
+    pub fn note_erased(&mut self, record: &ErasedRecord, images: &[Image]) {
+        self.note_ambiguity(record);
+        let table = record.layout.table;
+        // After a cascade, no values are left below the row for another cascade to find.
+        for &id in table.parents.iter().filter(|_| !self.cascades && !table.children.is_empty()) {
+            let fk = &self.model.foreign_keys[id];
+            for values in images.iter().filter_map(|image| record.layout.values(*image, &fk.columns)) {
+                let values = comparable_key(&self.model.tables[fk.parent], &fk.referenced, &values);
+                self.parent_hashes.insert(reference_hash(self.model, id, &values));
+            }
+        }
+    }
+
+    fn note_ambiguity(&mut self, record: &ErasedRecord) {
+        self.ambiguous_tables.extend(record.is_ambiguous.then(|| record.layout.table.aggregate.clone()));
+    }
+
+    /// Returns the foreign key that each possible reference to one of the rows belongs to, by `reference_hash`.
+    pub fn reference_hashes(&self) -> HashMap<i64, ForeignKeyId> {
+        let all = self.references.iter().flat_map(|(&id, keys)| keys.iter().map(move |key| (id, key)));
+        all.map(|(id, key)| (reference_hash(self.model, id, key), id)).collect()
+    }
+
+    /// Adds the row that an earlier erasure has recorded, and that referenced one of these rows by this foreign key.
+    pub fn add_erased_child(&mut self, id: ForeignKeyId, origin: Origin, subject: &str) -> Result<()> {
+        let child = &self.model.tables[self.model.foreign_keys[id].child];
+        let has_same_key = |layout: &Arc<Layout>| layout.table.id == child.id && layout.former_key.is_none();
+        let is_comparable = self.layouts.of(origin, &[]).flatten().any(has_same_key);
+        match parse_subject(child, key_columns(child), subject).filter(|_| is_comparable) {
+            Some(key) => _ = self.add(child, key)?,
+            None => _ = self.lost_children.insert(&child.aggregate),
         }
         Ok(())
     }
 
     /// Describes the records that may be about an erased row, although nothing that is stored says so.
     pub fn unmatched_records(&self) -> BTreeSet<String> {
-        let mut records = BTreeSet::new();
+        let lost =
+            |name| format!("the rows that point at a row of `{name}` which was erased under a former primary key");
+        let mut records = BTreeSet::from_iter(self.lost_children.iter().map(lost));
         for table in self.tables().filter(|table| self.list.iter().any(|(it, _)| it.id == table.id)) {
             let name = &table.aggregate;
             if self.tables[&table.id].former_keys.values().any(HashMap::is_empty) {

@@ -1,18 +1,12 @@
 //! Reads a system table in pages of bounded size, each in a statement of its own, so that it locks nothing.
 
-use crate::db::{Access, Comparison, Database, Deadline, Filter, Page, RowSource, Select, Sort};
+use crate::db::{Comparison, Database, Filter, Page, Select, Sort};
 use crate::error::Result;
 use crate::model::catalog::Table;
 use crate::value::{Row, pick, row_size};
 
 const ROWS_PER_PAGE: usize = 2000;
 pub const BYTES_PER_PAGE: usize = 4 << 20;
-
-pub async fn read(database: &dyn Database, select: &Select<'_>) -> Result<Vec<(usize, Row)>> {
-    let mut reading = database.begin(Access::SingleRead, Deadline::distant()).await?;
-    let found = reading.select(select).await;
-    reading.finish(found).await
-}
 
 /// Visits the rows that pass the filter, in the order of the table's key. Each has the table's first `width` columns,
 /// which must include the key.
@@ -28,15 +22,14 @@ pub async fn scan(
     let page = Some(Page { limit: ROWS_PER_PAGE, offset: 0 });
     let mut remaining = filter.clone();
     loop {
-        let source = RowSource { table, matching: None, filter: &remaining };
-        let select = Select { source, columns, sort, page, max_rows: None, max_bytes: BYTES_PER_PAGE, lock: None };
-        let rows = read(database, &select).await?;
-        let Some((_, last)) = rows.last() else { return Ok(()) };
+        let select = Select { sort, page, max_bytes: BYTES_PER_PAGE, ..Select::filtered(table, &remaining, columns) };
+        let rows = database.read(&select).await?;
+        let Some(last) = rows.last() else { return Ok(()) };
         remaining = Filter::All(vec![is_after(&table.key, &pick(last, &table.key)), filter.clone()]);
         // Steady writes could keep a page from ever being empty.
-        let bytes: usize = rows.iter().map(|(_, row)| row_size(row)).sum();
+        let bytes: usize = rows.iter().map(row_size).sum();
         let is_last = rows.len() < ROWS_PER_PAGE && bytes < BYTES_PER_PAGE / 2;
-        for (_, row) in rows {
+        for row in rows {
             visit(row)?;
         }
         if is_last {

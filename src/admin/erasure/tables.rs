@@ -4,13 +4,14 @@
 
 use std::collections::BTreeSet;
 
+use super::matching::Match;
 use super::record_tables::{ID, RecordTable, TABLE, project};
 use super::rows::ErasedRows;
-use super::scan::{BYTES_PER_PAGE, read, scan};
+use super::scan::{BYTES_PER_PAGE, scan};
 use super::{Eraser, StoreCounts, StoreKind};
 use crate::api::idempotency::ShownRows;
-use crate::db::{Access, Deadline, Filter, Lock, Matching, Select};
-use crate::error::Result;
+use crate::db::{Access, Deadline, Filter, Lock, Matching, Page, Select};
+use crate::error::{Result, excerpt};
 use crate::model::catalog::Table;
 use crate::model::system_tables::answers::ANSWERS;
 use crate::model::system_tables::change_sets::{DELTAS, REVERSALS, SETS};
@@ -29,6 +30,8 @@ pub struct FoundInTables {
     cleared: Vec<(Table, Vec<Row>, &'static [usize])>,
     /// The other outboxes that have unsent events. Only a deployment that delivers those can stop its sinks for them.
     pub other_outboxes: Vec<String>,
+    /// The records without a key, as the names of their table and of the system table.
+    pub keyless: BTreeSet<[String; 2]>,
 }
 
 impl FoundInTables {
@@ -57,6 +60,26 @@ impl Eraser<'_> {
 
     pub(super) fn inaccessible_tables(&self) -> impl Iterator<Item = String> {
         self.stores().filter(|(_, table)| table.is_inaccessible).map(|(_, table)| table.full_name())
+    }
+
+    /// Describes the records whose table is gone, or is none: another program can name an event as it likes.
+    pub(super) async fn records_of_no_table(&self, rows: &ErasedRows<'_>) -> Result<Vec<String>> {
+        let names = self.sources.settings.model.tables.iter().flat_map(|table| table.all_names());
+        let names = BTreeSet::from_iter(names.map(String::from).chain(rows.table_names()));
+        let of_no_table = Filter::In(TABLE, names.into_iter().map(Value::text).collect()).negated();
+        let mut places = Vec::new();
+        for (store, table) in
+            self.stores().filter(|(store, it)| *store != StoreKind::StoredAnswers && !it.is_inaccessible)
+        {
+            let records = RecordTable::new(self.catalog, store, table);
+            let select = Select::filtered(&records.table, &of_no_table, &[TABLE]);
+            for row in self.database().read(&Select { page: Some(Page { limit: 1, offset: 0 }), ..select }).await? {
+                let (place, name) = (table.full_name(), row[0].as_text().unwrap_or_default());
+                places
+                    .push(format!("the records in `{place}` that name no present table, such as `{}`", excerpt(&name)));
+            }
+        }
+        Ok(places)
     }
 
     /// Some answers do not list their rows. Only the first search counts those, or new ones could keep it from ending.
@@ -92,13 +115,25 @@ impl Eraser<'_> {
         let of_tables = Filter::In(TABLE, rows.table_names().into_iter().map(Value::text).collect());
         scan(self.database(), &records.table, records.table.columns.len(), of_tables, |cells| {
             let record = records.record(&cells);
-            rows.follow(record.origin(), &record.all_images())?;
-            let Some((_, has_values)) = record.inspect(rows) else { return Ok(()) };
+            let (origin, images) = (record.origin(), record.all_images());
+            rows.follow(origin, &images)?;
+            let erased = match rows.identify(origin, &images) {
+                Match::Erased(erased) => erased,
+                Match::Other => return Ok(()),
+                Match::Keyless => {
+                    found.keyless.insert([origin.table.to_owned(), table.full_name()]);
+                    return Ok(());
+                }
+            };
+            let has_values = record.has_values(&erased.layout);
             if !is_own && record.is_unsent() {
                 has_left_events |= has_values;
                 return Ok(());
             }
-            ids.extend(cells[ID].as_int().filter(|_| has_values));
+            if has_values {
+                rows.note_erased(&erased, &images);
+                ids.extend(cells[ID].as_int());
+            }
             if store == StoreKind::ChangeSets {
                 deltas.extend(cells[ID].as_int());
                 sets.extend(record.change_set().filter(|_| has_values));
@@ -129,7 +164,7 @@ impl Eraser<'_> {
         let mut keys = Vec::new();
         for deltas in id_rows(deltas).chunks(ROWS_PER_TRANSACTION) {
             let select = Select::matching(&table, Matching::on(&[1], deltas), &has_values, &table.key);
-            keys.extend(read(self.database(), &select).await?.into_iter().map(|(_, key)| key));
+            keys.extend(self.database().read(&select).await?);
         }
         let count = keys.len();
         found.cleared.push((table, keys, VALUES));
@@ -212,8 +247,9 @@ impl Eraser<'_> {
             let mut updates = Vec::new();
             for (_, cells) in &locked {
                 let record = records.record(cells);
-                if let Some((layout, true)) = record.inspect(rows) {
-                    updates.push(record.erased(layout, self.sources)?);
+                let erased = rows.identify(record.origin(), &record.all_images()).erased();
+                if let Some(erased) = erased.filter(|it| record.has_values(&it.layout)) {
+                    updates.push(record.erased(&erased.layout, self.sources)?);
                 }
             }
             let updated = writing.update(table, &written, &updates).await;

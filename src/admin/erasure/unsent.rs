@@ -64,10 +64,10 @@ impl<'o> UnsentEvents<'o> {
                     let is_unsent = |state: DeliveryStatus| !state.is_finished() && state != DeliveryStatus::Suppressed;
                     let sinks = search.relevant_sinks(&progress).filter(|sink| is_unsent(progress.status(sink.id)));
                     let sinks = Vec::from_iter(sinks.filter(|sink| !admin.filters_out(sink, &event)));
-                    let Some((layout, key)) = rows.identify_event(&event).filter(|_| !sinks.is_empty()) else {
+                    let Some(record) = rows.identify_event(&event).filter(|_| !sinks.is_empty()) else {
                         continue;
                     };
-                    self.of_existing_rows += u64::from(found.live.exists(layout.table, &key));
+                    self.of_existing_rows += u64::from(found.live.exists(record.layout.table, &record.key));
                     let has_other_sink = sinks.iter().any(|sink| admin.subscription(sink).is_none());
                     self.for_other_sinks += u64::from(event.removes_row() && has_other_sink);
                     self.discarded += u64::from(!event.removes_row());

@@ -45,6 +45,14 @@ impl FormerName {
     }
 }
 
+/// When records may have been written for one version of a table, in microseconds since the Unix epoch. Periods overlap,
+/// since a change is detected only some time after it is made.
+pub struct VersionPeriod<'a> {
+    pub schema: &'a TableSchema,
+    pub since: i64,
+    pub until: i64,
+}
+
 /// What a table name from an earlier revision refers to now.
 pub enum ResolvedTable<'a> {
     /// The current table, and its version at that revision if the history goes back that far.
@@ -79,6 +87,12 @@ impl Table {
 impl TableVersion {
     fn time(&self) -> Timestamp {
         Timestamp::from_microsecond(self.noticed_at).unwrap_or(Timestamp::MAX)
+    }
+
+    /// While no instance runs, only the log records changes. Any instance that did run would have detected the version.
+    fn earliest_use(&self, table: &Table) -> i64 {
+        let when_started = table.logged().is_none().then(|| self.noticed_at - RENAME_GRACE.as_micros() as i64);
+        self.unchanged_at.or(when_started).unwrap_or_default().max(self.previous_noticed_at)
     }
 }
 
@@ -159,11 +173,12 @@ impl Model {
         self.schema_history = Arc::new(history);
     }
 
-    /// Returns the table's versions, oldest first, each with the time at which the next one was detected.
-    pub fn versions_of(&self, table: &Table) -> Vec<(&TableSchema, Timestamp)> {
+    /// Returns the table's versions, oldest first.
+    pub fn versions_of(&self, table: &Table) -> Vec<VersionPeriod<'_>> {
         let versions = table.identity.id.map_or(&[][..], |id| &self.schema_history.tables[id].versions);
-        let ends = versions.iter().skip(1).map(TableVersion::time).chain([Timestamp::MAX]);
-        versions.iter().map(|version| &*version.schema).zip(ends).collect()
+        let ends = versions.iter().skip(1).map(|next| next.noticed_at).chain([i64::MAX]);
+        let versions = versions.iter().zip(ends);
+        versions.map(|(it, until)| VersionPeriod { schema: &it.schema, since: it.earliest_use(table), until }).collect()
     }
 
     /// Returns the table that has this `schema.table`, or else the last one that had it.

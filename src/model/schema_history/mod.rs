@@ -16,7 +16,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 pub use copies::CopiedColumn;
-pub use identity::{FormerName, ResolvedColumn, ResolvedTable, TableIdentity};
+pub use identity::{FormerName, ResolvedColumn, ResolvedTable, TableIdentity, VersionPeriod};
 
 /// One version of a table. This type and the other serializable types below are stored as JSON.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -107,6 +107,9 @@ pub struct Denial {
 pub struct Revision {
     /// When the change was detected, in microseconds since the Unix epoch.
     pub noticed_at: i64,
+    /// When the instance that detected the change last saw the schema without it. `None` if it was only starting.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unchanged_at: Option<i64>,
     /// The object id of the table that stores the history. Restoring a dump changes it, along with all other ids.
     #[serde(rename = "store_id")]
     pub history_oid: Option<i64>,
@@ -126,6 +129,9 @@ pub struct Revision {
 struct TableVersion {
     revision: i64,
     noticed_at: i64,
+    unchanged_at: Option<i64>,
+    /// When the revision before this one was detected.
+    previous_noticed_at: i64,
     schema: Arc<TableSchema>,
 }
 
@@ -141,6 +147,7 @@ struct TableHistory {
 pub struct SchemaHistory {
     /// The number of the latest revision, counting from 1.
     revision: i64,
+    noticed_at: i64,
     history_oid: Option<i64>,
     /// Indexed by `TableSchema::id`.
     tables: Vec<TableHistory>,
@@ -247,6 +254,8 @@ impl SchemaHistory {
     pub fn push(&mut self, revision: Revision) -> Option<()> {
         self.revision += 1;
         self.history_oid = revision.history_oid;
+        let Revision { noticed_at, unchanged_at, .. } = revision;
+        let previous_noticed_at = std::mem::replace(&mut self.noticed_at, noticed_at);
         for schema in revision.tables {
             if schema.key.iter().any(|&column| column >= schema.columns.len()) {
                 return None;
@@ -258,8 +267,13 @@ impl SchemaHistory {
             if id == self.tables.len() {
                 self.tables.push(TableHistory { versions: Vec::new(), dropped_in: None });
             }
-            let version =
-                TableVersion { revision: self.revision, noticed_at: revision.noticed_at, schema: schema.into() };
+            let version = TableVersion {
+                revision: self.revision,
+                noticed_at,
+                unchanged_at,
+                previous_noticed_at,
+                schema: schema.into(),
+            };
             self.tables.get_mut(id)?.versions.push(version);
         }
         for id in revision.dropped {

@@ -62,9 +62,9 @@ impl<'a> SubscriptionIndex<'a> {
             candidates.extend(table.by_tenant.get(&*table.tenant_equality.canonical(tenant)).into_iter().flatten());
         }
         for group in &table.by_operand {
-            // No filter applies to a compensation, and an erased event has its filters' results.
-            let is_worthwhile =
-                group.all.len() >= SMALLEST_GROUP && event.compensates.is_none() && event.erasure.is_none();
+            // No filter applies to a compensation, and an event without its values is not decided by them.
+            let has_values = event.erasure.is_none() && event.unindexed_fields().is_empty();
+            let is_worthwhile = group.all.len() >= SMALLEST_GROUP && event.compensates.is_none() && has_values;
             match is_worthwhile.then(|| group.operand.evaluate(event)).flatten() {
                 Some(value) if matches!(value, Literal::Text(_)) == group.is_text => {
                     candidates.extend(group.by_literal.get(&value).into_iter().flatten());

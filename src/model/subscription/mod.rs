@@ -325,12 +325,17 @@ impl Subscription {
 /// A compensation goes wherever its original went. The outbox records where that was, and one from the log carries its
 /// original for the filter to decide on again.
 fn passes(filter: &CelFilter, event: &Event) -> Result<bool, String> {
-    if let Some(erasure) = event.erasure.as_ref().filter(|_| filter.reads_row()) {
+    // Without its values, sending a delete could leak a key, and skipping it could leave the row at the consumer.
+    let without_row = |cause: &str| {
         let op = event.compensates.as_ref().map_or(event.op.as_str(), |original| &original.op);
-        let without_row = || filter.decision_without_row(op, &event.aggregate, event.tenant.as_deref());
-        // Sending the delete could leak a key, and skipping it could leave the erased row at the consumer.
-        let unknown = || "the filter cannot decide, since the row's values have been erased".into();
-        return erasure.has_passed(&filter.source).or_else(without_row).ok_or_else(unknown);
+        let decision = filter.decision_without_row(op, &event.aggregate, event.tenant.as_deref());
+        decision.ok_or_else(|| format!("the filter cannot decide, since {cause}"))
+    };
+    if let Some(erasure) = event.erasure.as_ref().filter(|_| filter.reads_row()) {
+        return erasure.has_passed(&filter.source).map_or_else(|| without_row("the row's values have been erased"), Ok);
+    }
+    if event.removes_row() && event.unindexed_fields().iter().any(|field| filter.may_read(field)) {
+        return without_row("the cascade index lacks the row's values");
     }
     if event.compensates.is_none() {
         return filter.passes(event);

@@ -5,7 +5,7 @@ use super::{ColumnType, SystemIndex, SystemTables, TableDefinition};
 use crate::model::catalog::Catalog;
 use crate::problem::Problems;
 
-/// One row for each row that an erasure covers. It has keys, and no other values.
+/// One row for each row that an erasure covers. It has keys and hashes, and no other values.
 pub const ERASURES: TableDefinition = TableDefinition {
     name: "__afterword_erasures",
     columns: &[
@@ -15,10 +15,12 @@ pub const ERASURES: TableDefinition = TableDefinition {
         column("number", ColumnType::BigInt),
         column("table_name", ColumnType::Text),
         column("row_key", ColumnType::Text),
-        // The rest is set only for the named row. The last two stay NULL if the erasure was interrupted.
+        // The rest is set only for the named row. `finished_us` and `counts` stay NULL after an interruption.
         column("erased_by", ColumnType::OptionalText),
         column("finished_us", ColumnType::OptionalBigInt),
         column("counts", ColumnType::OptionalText),
+        // Without `--cascade`, a JSON array with a hash of each reference to a parent.
+        column("parent_hashes", ColumnType::OptionalText),
     ],
     key: "started_us, number",
     indexes: &[SystemIndex { suffix: "named", columns: "number, started_us", predicate: "number IS NOT NULL" }],
@@ -32,6 +34,7 @@ pub const KEY: usize = 3;
 pub const ERASED_BY: usize = 4;
 pub const FINISHED: usize = 5;
 pub const COUNTS: usize = 6;
+pub const PARENT_HASHES: usize = 7;
 
 impl SystemTables {
     /// Call after the captures have required their tables: this one goes in their schema, if there are any.

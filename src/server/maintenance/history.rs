@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 use jiff::Timestamp;
 use tokio::time::{sleep, timeout};
 
-use super::{SECOND, WASTED_SCAN_BACKOFF, delete_rows, read_rows, warn};
-use crate::db::{Comparison, Database, Filter, Sort};
+use super::{SECOND, WASTED_SCAN_BACKOFF, delete_rows, warn};
+use crate::db::{Comparison, Database, Filter, Page, Select, Sort};
 use crate::deployment::Deployment;
 use crate::error::Result;
 use crate::model::catalog;
@@ -84,14 +84,15 @@ impl Scan<'_> {
         let mut wasted = Duration::ZERO;
         loop {
             let started = Instant::now();
-            let by_id = [Sort { column: ID, is_descending: false }];
+            let (sort, page) = (&[Sort { column: ID, is_descending: false }], Some(Page { limit: BATCH, offset: 0 }));
             let columns = [ID, HistoryColumn::Entity as usize];
+            let remaining = id_is(Comparison::AtLeast, from);
             let batch =
-                read_rows(database, self.table, &id_is(Comparison::AtLeast, from), &columns, &by_id, BATCH).await?;
+                database.read(&Select { sort, page, ..Select::filtered(self.table, &remaining, &columns) }).await?;
             let Some(last) = batch.last().and_then(|entry| entry[0].as_int()) else { return Ok(wasted) };
             let is_old = Filter::Compare(HistoryColumn::ChangedAt as usize, Comparison::Less, cutoff.clone());
             let is_old = Filter::All(vec![id_is(Comparison::AtLeast, from), id_is(Comparison::AtMost, last), is_old]);
-            let old = read_rows(database, self.table, &is_old, &[ID], &by_id, BATCH).await?;
+            let old = database.read(&Select { sort, page, ..Select::filtered(self.table, &is_old, &[ID]) }).await?;
             let old = HashSet::<i64>::from_iter(old.iter().filter_map(|entry| entry[0].as_int()));
 
             let own =

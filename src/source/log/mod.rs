@@ -101,6 +101,7 @@ use protocol::{Log, PositionTracking, Slot, Slots};
 
 pub use admin::{LogStatus, StartOutcome};
 pub use election::Candidate;
+pub use erasure::IndexedValues;
 pub use health::{CaptureError, CaptureErrorKind, Health};
 pub use preview::Preview;
 pub use publishing::{PublishOutcome, publish};

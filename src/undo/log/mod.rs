@@ -27,17 +27,15 @@ use super::sets::{self, ChangeSet};
 use crate::api::caller::Context;
 use crate::db::sql::MAX_ROW_LOCKS;
 use crate::db::{Access, Deadline, Page, Transaction};
-use crate::error::{Code, Error, Result};
+use crate::error::{Error, Result};
 use crate::model::Model;
 use crate::store::{
-    Bitmap, ContextMessage, Decision, HoldOutcome, LeaderRow, LogSetQuery, LogStores, Mark, MarkToken, Member, Purpose,
-    Settlement, Store, Visibility, log_set_id,
+    Bitmap, CatchUpTimeout, ContextMessage, Decision, HoldOutcome, LogSetQuery, LogStores, Mark, MarkToken, Member,
+    Purpose, Settlement, Store, Visibility, log_set_id,
 };
 
 const PING_INTERVAL: Duration = Duration::from_secs(2);
 const MAX_POLL_INTERVAL: Duration = Duration::from_millis(50);
-/// How long to wait for a capture that has no leader or reports an error. A takeover is usually quicker.
-const FAILURE_TIME: Duration = Duration::from_secs(5);
 const RELEASE_TIMEOUT: Duration = Duration::from_mins(5);
 
 pub struct LogUndo {
@@ -168,7 +166,7 @@ impl LogUndo {
         self.progress.send_replace(Progress { step: "waiting for the capture to catch up", ..Progress::default() });
         let mut pings = vec![self.ping(model, deadline).await?];
         let mut checked_at = Instant::now();
-        let mut failing_since = None;
+        let mut timeout = CatchUpTimeout::start();
         let mut pause = Duration::from_millis(1);
         loop {
             sleep(pause).await;
@@ -178,18 +176,9 @@ impl LogUndo {
                     return Ok(());
                 }
             }
-            if checked_at.elapsed() >= PING_INTERVAL || Instant::now() + pause >= deadline.at {
-                let failure = LeaderRow::failure(self.stores.leadership.leader().await?.as_ref());
-                failing_since = failure.as_ref().map(|_| failing_since.unwrap_or(checked_at));
-                if Instant::now() + pause >= deadline.at
-                    || failing_since.is_some_and(|since| since.elapsed() >= FAILURE_TIME)
-                {
-                    let message = format!(
-                        "the log capture has to catch up first, and {}",
-                        failure.unwrap_or("it is still behind")
-                    );
-                    return Err(Error::new(Code::Unavailable, message));
-                }
+            let is_out_of_time = Instant::now() + pause >= deadline.at;
+            if checked_at.elapsed() >= PING_INTERVAL || is_out_of_time {
+                timeout.check(self.stores.leadership.leader().await?.as_ref(), is_out_of_time)?;
                 // The capture ignores a ping while a table is behind. The first stays, for a capture that only lags.
                 pings.truncate(1);
                 pings.push(self.ping(model, deadline).await?);

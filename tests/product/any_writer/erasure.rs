@@ -13,6 +13,8 @@ on_every_log!(
     an_erased_compensation_goes_only_where_its_original_went,
     an_event_keeps_the_primary_key_of_its_time,
 );
+on!(a_change_between_a_swap_of_names_and_its_detection_is_not_taken_for_another_rows, postgres Postgres);
+on!(a_cascaded_delete_of_an_erased_row_is_not_filtered_out_unnoticed, mysql Mysql);
 
 async fn the_journal_and_the_retry_store_keep_no_erased_value(engine: Engine) {
     let lagging = Receiver::start();
@@ -74,7 +76,7 @@ async fn the_journal_and_the_retry_store_keep_no_erased_value(engine: Engine) {
     assert_eq!(app.db.count("customers").await, 1);
     let mut undone = call(&app, "undo", json!({ "id": deletion })).await.json;
     // A binlog omits the cascades that a delete might have had, which can rule the undo out as a whole.
-    if undone["code"] != "CONSTRAINT" {
+    if engine != Engine::Mysql || undone["code"] != "CONSTRAINT" {
         assert_eq!((undone["undoneRows"].take(), &undone["conflicts"][0]["reason"]), (json!(0), &json!("ERASED")));
     }
     assert_contains(&app.succeed(&["events", "replay", "--since", "1h"]), &["erased"]);
@@ -111,7 +113,10 @@ async fn an_erasure_waits_for_the_log_but_not_for_a_slow_sink(engine: Engine) {
 
 async fn a_relayed_event_is_erased_by_its_key(engine: Engine) {
     let schema = "CREATE TABLE messages (id {key}, aggregate_id text, type text, payload text)";
-    let app = project(engine, schema, "messages { relay: log }").await.with("dispatch.max-attempts = 1").serve().await;
+    let schema = format!("{schema}; {}", schema.replace("messages", "polled"));
+    let project = project(engine, &schema, "messages { relay: log } polled { relay: poll }").await;
+    let app = project.with("dispatch.max-attempts = 1").serve().await;
+    assert_contains(&app.fail(&["erase", "--table", "polled", "--key", "7"]), &["no copy of its rows is stored"]);
     app.receiver.refuse(400, |_| true);
     app.db.run("INSERT INTO messages (aggregate_id, type, payload) VALUES ('7', 'Paid', 'Secret'), ('8', 'Paid', 'Public')").await;
     app.await_dead(2).await;
@@ -155,4 +160,66 @@ async fn an_event_keeps_the_primary_key_of_its_time(engine: Engine) {
     assert_eq!(tables_containing(&app.db, "Secret").await, [""; 0]);
     assert_eq!(tables_containing(&app.db, "Public").await, ["__afterword_journal"]);
     assert_eq!(tables_containing(&app.db, r#"{"id":1,"code":2}"#).await, ["__afterword_journal"]);
+}
+
+async fn a_change_between_a_swap_of_names_and_its_detection_is_not_taken_for_another_rows(engine: Engine) {
+    let tables = [("cats", "name"), ("cars", "plate"), ("people", "name"), ("firms", "name")];
+    let schema = tables.map(|(table, column)| format!("CREATE TABLE {table} (id integer PRIMARY KEY, {column} text)"));
+    let rules = "* { capture: log; emit-events: insert, update, delete; history: enabled }";
+    let mut app = project(engine, &schema.join("; "), rules).await.with("log.retain = '1h'").serve().await;
+    app.await_log_read().await;
+    app.db.run("INSERT INTO cats VALUES (1, 'Cat One'); INSERT INTO people VALUES (1, 'Person One')").await;
+    app.logged_events().await;
+    let swap = |a: &str, b: &str| {
+        format!("ALTER TABLE {a} RENAME TO x; ALTER TABLE {b} RENAME TO {a}; ALTER TABLE x RENAME TO {b}")
+    };
+
+    // No instance runs, so the names change at an unknown time.
+    app.process.kill();
+    app.db.run(&format!("{}; {}", swap("cats", "cars"), swap("people", "firms"))).await;
+    app.db.run("INSERT INTO cats VALUES (1, 'Car One'); INSERT INTO people VALUES (1, 'Firm One')").await;
+    app.restart().await;
+    app.logged_events().await;
+    let is_stored = async |text| !tables_containing(&app.db, text).await.is_empty();
+
+    // These tables' columns tell their records apart.
+    erase(&app, "--table cars --key 1");
+    assert_eq!((is_stored("Cat One").await, is_stored("Car One").await), (false, true));
+    erase(&app, "--table cats --key 1");
+    assert!(!is_stored("Car One").await);
+
+    for table in ["people", "firms"] {
+        let refusal = app.fail(&["erase", "--table", table, "--key", "1"]);
+        assert_contains(&refusal, &["nothing was erased", "may be another row's", "--force"]);
+    }
+    assert!(is_stored("Person One").await && is_stored("Firm One").await);
+    erase(&app, "--table people --key 1 --force");
+    assert!(!is_stored("Firm One").await);
+
+    // A running instance knows when it last saw the old names.
+    app.db.run("INSERT INTO people VALUES (2, 'Firm Two'); INSERT INTO firms VALUES (2, 'Person Two')").await;
+    app.logged_events().await;
+    assert!(app.reload().await);
+    app.db.run(&swap("people", "firms")).await;
+    assert!(app.reload().await);
+    app.logged_events().await;
+    erase(&app, "--table people --key 2");
+    assert_eq!(tables_containing(&app.db, "Person Two").await, [""; 0]);
+    assert_ne!(tables_containing(&app.db, "Firm Two").await, [""; 0]);
+}
+
+async fn a_cascaded_delete_of_an_erased_row_is_not_filtered_out_unnoticed(engine: Engine) {
+    let by_key = Receiver::start();
+    let project = project(engine, PEOPLE, "orders { capture: log; emit-events: insert, delete }").await;
+    let filters = "sinks.hook.filter = 'has(data.address)'\nsinks.second.filter = 'data.id == 1'";
+    let app = project.with(&second_sink(&by_key)).with(filters).serve().await;
+    app.await_log_read().await;
+    app.db.run("INSERT INTO customers (id) VALUES (7); INSERT INTO orders VALUES (1, 7, 'Secret', 1)").await;
+    app.logged_events().await;
+    assert_eq!(erase(&app, "--table orders --key 1")["stores"]["cascade-indexes"], 1);
+
+    app.db.run("DELETE FROM customers").await;
+    assert_eq!(crate::log::op(&by_key.await_accepted(2).await[1]), "delete");
+    await_sink(&app, "hook", |sink| sink["dead"] == 1).await;
+    assert_contains(&app.json("events show --dead").to_string(), &["the filter cannot decide"]);
 }

@@ -1,5 +1,7 @@
 //! `afterword erase`, for what the API stores. `any_writer::erasure` covers the log.
 
+mod matching;
+
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use serde_json::{Value, json};
 
@@ -11,15 +13,11 @@ on_every_database!(
     no_store_keeps_an_erased_value_and_nothing_brings_it_back,
     unsent_events_of_an_existing_row_need_force,
     a_cascade_follows_rows_that_are_gone_and_survives_an_interruption,
-    a_key_is_found_however_it_is_spelled_or_renamed,
+    a_cascade_finds_the_children_of_a_row_that_was_erased_without_them,
+    under_a_row_scope_only_its_requester_undoes_a_set_with_erased_rows,
     a_delete_keeps_its_sinks_in_an_outbox_without_details,
 );
-on_sqlite_and_postgres!(
-    keys_without_one_spelling_are_found,
-    another_deployment_loses_no_event_unnoticed,
-    erasures_at_once_share_a_pause,
-);
-on!(records_are_matched_by_the_schema_of_their_time, postgres Postgres);
+on_sqlite_and_postgres!(another_deployment_loses_no_event_unnoticed, erasures_at_once_share_a_pause,);
 
 pub const PEOPLE: &str = "
     CREATE TABLE customers (id integer PRIMARY KEY, name text, region text, version integer DEFAULT 1);
@@ -83,6 +81,7 @@ async fn no_store_keeps_an_erased_value_and_nothing_brings_it_back(engine: Engin
     };
     let project =
         Project::new(engine, PEOPLE, RECORDED).await.with("dispatch.max-attempts = 1\nsinks.hook.on-dead = 'block'");
+    let project = project.with("sinks.archive = { type = 'file', path = 'events.jsonl' }");
     let app = project.with(&filtered("eu", &european, "eu")).with(&filtered("us", &american, "us")).serve().await;
 
     let insert = r#"customers_returning(insert: {id: 7, name: "Secret One", region: "eu", version: 987650}) { name }"#;
@@ -106,6 +105,7 @@ async fn no_store_keeps_an_erased_value_and_nothing_brings_it_back(engine: Engin
     app.await_dead(1).await;
     app.write_one(&format!("customers(delete: {{id: 7, version: {}}})", version().await)).await;
     let deletion = last_set(&app).await;
+    await_sink(&app, "archive", |sink| sink["backlog"] == 0).await;
     app.receiver.take_accepted();
     european.take_accepted();
 
@@ -120,7 +120,7 @@ async fn no_store_keeps_an_erased_value_and_nothing_brings_it_back(engine: Engin
         assert_eq!(tables_containing(&app.db, value).await, [""; 0], "{value}");
     }
     assert_eq!(tables_containing(&app.db, "Public").await.len(), 4);
-    assert_contains(&planned["unreachable"].to_string(), &["`eu`", "`hook`", "backups"]);
+    assert_contains(&planned["unreachable"].to_string(), &["`archive`", "`eu`", "`hook`", "backups"]);
     let record = &erase(&app, "--list")[0];
     assert_eq!((&record["key"], &record["by"], &record["stores"]), (&json!("7"), &json!("dpo"), &planned["stores"]));
 
@@ -231,127 +231,41 @@ async fn a_cascade_follows_rows_that_are_gone_and_survives_an_interruption(engin
     assert_eq!(tables_containing(&app.db, "Secret").await, [""; 0]);
 }
 
-async fn a_key_is_found_however_it_is_spelled_or_renamed(engine: Engine) {
-    let schema = "CREATE TABLE members (club varchar(20), seat integer, name text, PRIMARY KEY (club, seat));
-        CREATE TABLE people (id integer PRIMARY KEY, org text, name text, version integer DEFAULT 1); CREATE TABLE keyless (n integer)";
-    let rules = "members { emit-events: insert; event-fields: group = club, seat, name; history: enabled }
-        people { history: enabled; history-table: people_log; tenant-filter: org }
-        people { deferrable: enabled; undo-window: 1h; concurrency-token: version }
-        members, keyless { tenant-filter: none }";
-    let mut app = App::start(engine, schema, rules).await;
-    for fields in [
-        r#"members(insert: {club: "a:b", seat: 1, name: "Secret"})"#,
-        r#"members(insert: {club: "a", seat: 1, name: "Public"})"#,
-        r#"people(insert: {id: 7, name: "Secret"})"#,
-    ] {
-        app.as_user("ann", &[], &format!("mutation {{ {fields} }}")).await.data();
-    }
-    app.await_delivery().await;
-    let set = last_set(&app).await;
-    app.db.rename_column("people", "id", "number").await;
-    // The former history table keeps its entries.
-    app.set_rules(&rules.replace("history-table: people_log;", ""));
-    app.restart().await;
-
-    for (arguments, cause) in [
-        ("--table member --key 1", "did you mean"),
-        ("--table members --key a", "`club`, `seat`"),
-        ("--table people --key seven", "takes a whole number"),
-        ("--table keyless --key 1", "no primary key"),
-    ] {
-        assert_contains(&app.fail(&words(&format!("erase {arguments}"))), &[cause]);
-    }
-    assert_eq!(erase(&app, "--table MEMBERS --key a%3Ab:1")["stores"], json!({ "outbox": 1, "history": 1 }));
-    assert_contains(
-        &app.succeed(&["erase", "--table", "people", "--key", " 7 "]),
-        &["history      1", "change-sets  1"],
-    );
-    assert_eq!(tables_containing(&app.db, "Secret").await, [""; 0]);
-    assert!(!app.db.rows("SELECT * FROM people_log").await.concat().contains("Secret"));
-    assert_eq!(tables_containing(&app.db, "Public").await, ["__history", "__outbox"]);
-
-    // The delta keeps its tenant, so its owner still sees it.
-    let deltas = app.as_user("ann", &[], &format!("{{ changeSet(id: {set}) {{ deltas {{ after }} }} }}")).await.data();
-    assert_eq!(deltas["changeSet"]["deltas"], json!([{ "after": { "number": 7, "org": "acme" } }]));
-}
-
-async fn keys_without_one_spelling_are_found(engine: Engine) {
-    // Each has a column's type, a key in GraphQL, and the same key on the command line.
-    let keys: &[_] = match engine {
-        Engine::Sqlite => &[("real", "2.0", "2.0"), ("", r#""007""#, "007"), ("", r#""7""#, "7")],
-        _ => &[("float8", "1e21", "1e21"), ("integer[]", "[1, 2]", "[1,2]"), ("char(5)", r#""ab""#, "ab   ")],
-    };
-    let table =
-        |(at, (kind, ..)): (usize, &(&str, _, _))| format!("CREATE TABLE t{at} (id {kind} PRIMARY KEY, name text)");
-    let schema = Vec::from_iter(keys.iter().enumerate().map(table)).join("; ");
-    let app = App::start(engine, &schema, "* { emit-events: insert; history: enabled }").await;
-    for (at, (_, key, typed)) in keys.iter().enumerate() {
-        keyed(
-            &app,
-            &format!("t{at}"),
-            &format!(r#"t{at}_returning(insert: {{id: {key}, name: "Secret"}}) {{ name }}"#),
-        )
-        .await
-        .data();
-        app.await_delivery().await;
-        let command = ["erase", "--table", &format!("t{at}"), "--key", typed];
-        assert_contains(&app.succeed(&[&command[..], &["--dry-run"]].concat()), &["still have 1 row"]);
-        app.db.run(&format!("DELETE FROM t{at}")).await;
-        app.succeed(&command);
-        assert_eq!(tables_containing(&app.db, "Secret").await, [""; 0], "{typed}");
-        assert_contains(&app.succeed(&command), &["no values are stored"]);
-    }
-}
-
-async fn records_are_matched_by_the_schema_of_their_time(engine: Engine) {
-    let names = ["people", "firms", "swapped", "rekeyed", "widened"];
-    let tables = names.map(|it| format!("CREATE TABLE {it} (id integer PRIMARY KEY, code integer UNIQUE, name text)"));
-    let pets = "CREATE TABLE pets (id integer PRIMARY KEY, owner integer REFERENCES swapped (code))";
-    let schema = format!("{}; {pets}", tables.join("; "));
-    let mut app = App::start(engine, &schema, "* { emit-events: insert; history: enabled }").await;
-    for table in names {
-        for (id, code) in [(1, 2), (2, 1)] {
-            app.write_one(&format!(r#"{table}(insert: {{id: {id}, code: {code}, name: "{table}-{id}"}})"#)).await;
+async fn a_cascade_finds_the_children_of_a_row_that_was_erased_without_them(engine: Engine) {
+    let mut app = App::start(engine, PEOPLE, RECORDED).await;
+    for (id, text) in [(7, "Secret"), (8, "Public")] {
+        for fields in [
+            format!("customers(insert: {{id: {id}}})"),
+            format!(r#"orders(insert: {{id: 1{id}, customer_id: {id}, address: "Street"}})"#),
+            format!(r#"notes(insert: {{id: 2{id}, order_id: 1{id}, body: "{text}"}})"#),
+            format!("orders(delete: {{id: 1{id}, version: 1}})"),
+        ] {
+            app.write_one(&fields).await;
         }
+        app.await_delivery().await;
+        erase(&app, &format!("--table orders --key 1{id}"));
     }
-    app.await_delivery().await;
-    app.process.kill();
-    app.db
-        .run(
-            "ALTER TABLE people RENAME TO x; ALTER TABLE firms RENAME TO people; ALTER TABLE x RENAME TO firms;
-             ALTER TABLE swapped RENAME id TO x; ALTER TABLE swapped RENAME code TO id; ALTER TABLE swapped RENAME x TO code;
-             ALTER TABLE widened ADD big bigint; UPDATE widened SET big = id; ALTER TABLE widened DROP id;
-             ALTER TABLE widened RENAME big TO id; ALTER TABLE widened ADD PRIMARY KEY (id);
-             ALTER TABLE rekeyed ADD uid text; UPDATE rekeyed SET uid = 'u' || id;
-             ALTER TABLE rekeyed DROP CONSTRAINT rekeyed_pkey, ADD PRIMARY KEY (uid)",
-        )
-        .await;
+    assert_eq!(tables_containing(&app.db, "Street").await, [""; 0]);
+    app.db.rename_column("customers", "id", "number").await;
     app.restart().await;
 
-    let mut kept = Vec::from_iter(names.iter().flat_map(|table| [1, 2].map(|id| format!("{table}-{id}"))));
-    for (row, erased) in [
-        ("firms --key 1", "people-1"),
-        ("swapped --key 1", "swapped-1"),
-        ("widened --key 1", "widened-1"),
-        ("rekeyed --key u1", "rekeyed-1"),
-    ] {
-        erase(&app, &format!("--table {row}"));
-        assert_eq!(tables_containing(&app.db, erased).await, [""; 0], "{row}");
-        kept.retain(|it| it != erased);
-    }
-    for value in kept {
-        assert_eq!(tables_containing(&app.db, &value).await, ["__history", "__outbox"], "{value}");
-    }
+    let report = erase(&app, "--table customers --key 7 --cascade");
+    assert_eq!(Vec::from_iter(report["rows"].as_object().unwrap().values()), [1, 1, 1]);
+    assert_eq!(tables_containing(&app.db, "Secret").await, [""; 0]);
+    assert_eq!(tables_containing(&app.db, "Public").await.len(), 3);
+}
 
-    // What can no longer be matched is reported.
-    app.db.run("DELETE FROM rekeyed; DELETE FROM swapped").await;
-    for (row, place) in [
-        ("firms --key 1", "which was once"),
-        ("rekeyed --key u2", "only its former primary key"),
-        ("swapped --key 1 --cascade", "pointed at a value of `id`"),
-    ] {
-        assert_contains(&erase(&app, &format!("--table {row}"))["unreachable"].to_string(), &[place]);
-    }
+async fn under_a_row_scope_only_its_requester_undoes_a_set_with_erased_rows(engine: Engine) {
+    let scope = "customers { policy-actions: read, create, update, delete; policy-row-scope: region = {user_id} }";
+    let app = App::start(engine, PEOPLE, &format!("{RECORDED} {scope}")).await;
+    app.as_user("ann", &[], r#"mutation { customers(insert: {id: 7, name: "Secret", region: "ann"}) }"#).await.data();
+    app.await_delivery().await;
+    erase(&app, "--table customers --key 7");
+
+    let undo = format!("mutation {{ undo(changeSetId: {}) {{ undoneRows conflictRows }} }}", last_set(&app).await);
+    app.as_user("bob", &[], &undo).await.error("ACCESS_DENIED");
+    assert_eq!(app.db.rows("SELECT state FROM change_sets").await, ["held"]);
+    assert_eq!(app.as_user("ann", &[], &undo).await.data()["undo"], json!({ "undoneRows": 0, "conflictRows": 1 }));
 }
 
 const SENT: &str = "customers { emit-events: insert, update, delete }";

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use super::graph::{CascadeGraph, CascadeKey, Node};
 use super::indexes::index_name;
 use super::row::{Cell, IndexedRow, parent_hash};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::event::{CascadeId, Event, Op, stable_hash};
 use crate::model::Field;
 use crate::model::catalog::KeyAction;
@@ -146,10 +146,7 @@ impl ActionRunner<'_> {
                     Some(Some(entry)) if entry.parents.contains(&parent) => &entry.row,
                     Some(_) => continue,
                 };
-                let row =
-                    serde_json::from_str::<IndexedRow>(json).ok().filter(|row| row.cells.len() == child.columns.len());
-                let row =
-                    row.ok_or_else(|| Error::internal("the cascade index cannot be read: run `afterword log reset`"))?;
+                let row = IndexedRow::parse(json, child)?;
                 let own = row.values(&action.key.columns).unwrap_or_default();
                 if own.is_empty() || own.iter().zip(&action.referenced).any(|(own, theirs)| !own.is_same(theirs)) {
                     let cause = "only the server can tell whether its collation takes two keys for equal";

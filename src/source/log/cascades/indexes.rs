@@ -19,7 +19,7 @@ pub struct IndexRecord {
     /// The id under which the entries are stored. A new id discards them. Never above `Checkpoint::last_number`.
     pub id: i64,
     /// The `Node::signature` that the index was built for.
-    signature: i64,
+    pub signature: i64,
 }
 
 /// Returns the key of the table's index in `Checkpoint::tables`.

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use unicode_normalization::UnicodeNormalization;
 
 use super::graph::{CascadeKey, IndexedColumn, Node};
+use crate::error::{Error, Result};
 use crate::event::stable_hash;
 use crate::model::catalog::Table;
 use crate::source::log::protocol::Image;
@@ -125,6 +126,11 @@ pub fn parent_hash(key: &CascadeKey, child: &Node, values: &[&Cell]) -> Option<i
 }
 
 impl IndexedRow {
+    pub fn parse(json: &str, node: &Node) -> Result<Self> {
+        let row = serde_json::from_str::<Self>(json).ok().filter(|row| row.cells.len() == node.columns.len());
+        row.ok_or_else(|| Error::internal("the cascade index cannot be read: run `afterword log reset`"))
+    }
+
     /// `earlier` supplies the unchanged values that the log omits from an update.
     pub fn read(positions: &[Option<usize>], image: &Image, earlier: Option<&Image>) -> Self {
         let cell = |at: usize| image.json(at).or_else(|| earlier?.json(at)).map(|json| Cell::Json(json.to_owned()));

@@ -114,4 +114,9 @@ impl<D: Driver> Checkpoints for SqlEvents<D> {
         *requests.entry(table.to_owned()).or_default() += 1;
         commit_after(session, vec![self.sql.store_snapshot_requests(&to_json(&requests)?)]).await.map(|()| true)
     }
+
+    async fn request_checkpoint(&self) -> Result<()> {
+        // The leader stores its checkpoint after any change of the requests, and no table has the empty name.
+        self.request_snapshot("").await.map(drop)
+    }
 }

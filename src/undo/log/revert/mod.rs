@@ -306,7 +306,7 @@ impl<'a> Run<'a> {
     /// Locks and compares the rows, and marks those that are tied to a conflict of an earlier attempt.
     async fn compare(&self, transaction: &mut dyn Transaction, contents: &mut Contents<'_>) -> Result<()> {
         compare(self.context, transaction, self.sets, contents, Some(Lock::RowAndKey)).await?;
-        check_all_permissions(self.context, self.writing, contents, self.mode)?;
+        check_all_permissions(self.context, self.writing, self.sets, contents, self.mode)?;
         for index in (0..contents.rows.len()).filter(|_| self.has_dependencies) {
             for dependency in dependencies_to(self.context.model, contents, &contents.rows[index]) {
                 if contents.rows[index].is_intact() && self.file.has_dependency(&dependency)? {

@@ -39,15 +39,22 @@ fn looks_like_escape(text: &str) -> bool {
     )
 }
 
-/// Reverses `subject`, for a key of `count` columns. Returns `None` if the text has another number of values. A single
-/// value that `subject` would not have written like this is taken as it is.
+/// Reverses `subject`, for a key of `count` columns. Returns `None` if the text has another number of values.
 pub fn split_subject(text: &str, count: usize) -> Option<Vec<String>> {
-    let decode = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
-    if count == 1 {
-        let decoded = decode(text);
-        return Some(vec![if subject(&[Cow::from(&decoded)]) == text { decoded } else { text.to_owned() }]);
+    let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
+    if count != 1 {
+        return Some(Vec::from_iter(text.split(':').map(decode))).filter(|values| values.len() == count);
     }
-    Some(Vec::from_iter(text.split(':').map(decode))).filter(|values| values.len() == count)
+    // In a single value, a `%` stands for itself unless it looks like an escape.
+    let mut value = String::new();
+    let mut rest = text;
+    while let Some((before, after)) = rest.split_once('%') {
+        let length = if after.starts_with("C2") { "C2%80".len() } else { 2 };
+        let escape = after.get(..length).filter(|_| looks_like_escape(after)).unwrap_or_default();
+        value.extend([before, &decode(&format!("%{escape}"))]);
+        rest = &after[escape.len()..];
+    }
+    Some(vec![value + rest])
 }
 
 #[cfg(test)]
@@ -63,7 +70,7 @@ mod tests {
 
     #[test]
     fn a_subject_splits_into_its_values() {
-        for key in [&["a:b%é\n"][..], &["%0A %250A %20 %25"], &["a:b", "5%\u{85}"]] {
+        for key in [&["a:b%é\n"][..], &["%0A %250A %20 %25"], &["%C2\u{85}%C2%8é%"], &["a:b", "5%\u{85}"]] {
             let text = subject(&Vec::from_iter(key.iter().copied().map(Cow::from)));
             assert_eq!(split_subject(&text, key.len()).unwrap(), key);
         }

@@ -6,6 +6,7 @@ use jiff::Timestamp;
 
 use super::search::{MAX_CAUSES, Search, Selector, aggregate};
 use super::{Cursors, KnownSink, Operator, TableAdmin};
+use crate::db::Deadline;
 use crate::error::{Code, Error, Result};
 use crate::event::{Event, EventOp};
 use crate::source::SourceKind;
@@ -75,18 +76,18 @@ impl Operator<'_> {
         if !selector.is_pending {
             return self.apply(AdminAction::DiscardDead, selector, user).await;
         }
-        if selector.is_dry_run {
-            return self.apply(AdminAction::DiscardPending, selector, user).await;
-        }
-        // The instances have pending events in memory, and let go of those only for a pause.
         let mut sinks = Vec::new();
         for admin in self.admins_for(selector)? {
             let targets =
                 admin.targets(AdminAction::DiscardPending, &admin.search(selector, IdCursor::Above(i64::MIN)))?;
+            if !targets.is_empty() {
+                admin.await_stored_events(selector).await?;
+            }
             sinks.extend(targets.into_iter().map(|sink| (admin, sink)));
         }
         let discard = self.apply(AdminAction::DiscardPending, selector, user);
-        self.while_paused(&sinks, user, discard).await
+        // The instances have pending events in memory, and let go of those only for a pause.
+        if selector.is_dry_run { discard.await } else { self.while_paused(&sinks, user, discard).await }
     }
 
     async fn apply(&self, action: AdminAction, selector: &Selector, user: &str) -> Result<Counts> {
@@ -127,6 +128,25 @@ impl TableAdmin<'_> {
         let is_usable =
             |sink: &KnownSink| sink.is_registered && (!sink.is_retired || action == AdminAction::DiscardDead);
         Ok(search.sinks.iter().copied().filter(|sink| may_touch(sink) && is_usable(sink)).collect())
+    }
+
+    /// Returns whether this is the log's capture, and the selector's table, if it has one, is read from the log.
+    fn selects_from_log(&self, selector: &Selector) -> bool {
+        let model = &self.sources.settings.model;
+        let is_logged = |table: &String| model.is_logged(&aggregate(model, table));
+        self.capture.kind == SourceKind::Log && selector.table.as_ref().is_none_or(is_logged)
+    }
+
+    /// Waits until a search can find every committed event that the selector may match. The log's newest events are only
+    /// in the leader's memory, or have not been read yet.
+    async fn await_stored_events(&self, selector: &Selector) -> Result<()> {
+        // Retrying events are parked, and those that a dry run has counted are stored.
+        let are_stored =
+            selector.state == Some(DeliveryStatus::Retrying) || selector.through.contains_key(&self.capture.name);
+        match self.sources.log() {
+            Some(log) if self.selects_from_log(selector) && !are_stored => log.catch_up(Deadline::distant()).await,
+            _ => Ok(()),
+        }
     }
 
     async fn apply(&self, action: AdminAction, selector: &Selector, user: &str, counts: &mut Counts) -> Result<()> {
@@ -195,13 +215,11 @@ impl TableAdmin<'_> {
 
     /// Says why the log may have had more events for the selector than it has stored.
     fn unstored_reason(&self, selector: &Selector) -> Option<String> {
-        let settings = &self.sources.settings;
-        let is_logged = |table: &String| settings.model.is_logged(&aggregate(&settings.model, table));
-        if self.capture.kind != SourceKind::Log || !selector.table.as_ref().is_none_or(is_logged) {
+        if !self.selects_from_log(selector) {
             return None;
         }
         let advice = "`afterword log snapshot` sends a table's present rows";
-        let Some(retain) = settings.config.log.retain else {
+        let Some(retain) = self.sources.settings.config.log.retain else {
             return Some(format!(
                 "the log's events are not kept after delivery without `retain` under [log]: {advice}"
             ));

@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep};
 use super::{KnownSink, Operator, TableAdmin};
 use crate::error::{Code, Error, Result, excerpt};
 use crate::problem::suggest;
-use crate::store::RegisteredSink;
+use crate::store::Pause;
 
 const STOP_POLL_INTERVAL: Duration = Duration::from_millis(150);
 /// Added to the time in which an instance finishes its requests or loses its lease.
@@ -16,10 +16,6 @@ const STOP_GRACE: Duration = Duration::from_secs(10);
 
 /// A sink as one capture knows it.
 pub(super) type CaptureSink<'a> = (&'a TableAdmin<'a>, &'a KnownSink);
-
-fn pauser_for_discard(user: &str) -> String {
-    format!("{user}, to discard events")
-}
 
 impl Operator<'_> {
     /// Returns the sink in each capture in which it passes the test. Fails if there is none.
@@ -62,17 +58,19 @@ impl Operator<'_> {
         self.await_stop(&sinks, None).await
     }
 
-    /// Runs `work` while no instance sends to the sinks or has their events in memory. A sink that was paused stays so.
+    /// Runs `work` while no instance sends to the sinks or has their events in memory. A sink that an operator has
+    /// paused, before or during the work, stays paused.
     pub(super) async fn while_paused<T>(
         &self,
         sinks: &[CaptureSink<'_>],
         user: &str,
         work: impl Future<Output = Result<T>>,
     ) -> Result<T> {
-        let by = &pauser_for_discard(user);
+        let by = &Pause::temporarily_by(user);
         let pause_and_work = async {
-            for (admin, sink) in sinks.iter().filter(|(_, sink)| sink.pause.is_none()) {
-                admin.capture.stores.controls.pause(sink.id, by).await?;
+            // `sink.pause` may be long out of date, so the database decides whether the sink is running.
+            for (admin, sink) in sinks {
+                admin.capture.stores.controls.pause_if_running(sink.id, by).await?;
             }
             self.await_stop(sinks, Some(by)).await?;
             work.await
@@ -86,7 +84,7 @@ impl Operator<'_> {
 
     /// Ends the pauses that `while_paused` has left behind, because it was interrupted.
     pub async fn resume_after_interruption(&self, user: &str) -> Result<()> {
-        let by = pauser_for_discard(user);
+        let by = Pause::temporarily_by(user);
         for admin in &self.admins {
             for sink in admin.sinks.iter().filter(|sink| sink.pause.as_ref().is_some_and(|pause| pause.by == by)) {
                 admin.capture.stores.controls.resume(sink.id, Some(&by)).await?;
@@ -108,11 +106,8 @@ impl Operator<'_> {
                     let name = &sink.name;
                     return Err(Error::unavailable(format!("`{name}` was paused, but has not stopped yet: {advice}")));
                 }
-                let is_resumed = |it: &RegisteredSink| it.id == sink.id && it.pause.is_none();
-                if let Some(by) = pauser
-                    && admin.capture.stores.admin.sinks().await?.iter().any(is_resumed)
-                {
-                    admin.capture.stores.controls.pause(sink.id, by).await?;
+                if let Some(by) = pauser {
+                    admin.capture.stores.controls.pause_if_running(sink.id, by).await?;
                 }
                 sleep(STOP_POLL_INTERVAL).await;
             }

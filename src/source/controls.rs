@@ -15,7 +15,8 @@ impl Sources {
         (first.stores.controls.clone(), first.scope(&self.settings.config, sink).id)
     }
 
-    /// Registers each paused sink as paused with the sources that are new to it. Call it before they deliver.
+    /// Registers each sink that an operator has paused as paused with the sources that are new to it. Call it before they
+    /// deliver. A temporary pause is not extended, since its command does not know of them and would not resume them.
     pub(super) async fn extend_pauses(&self) -> Result<()> {
         let mut registered = Vec::new();
         for table in self.polled.iter().chain(self.log().map(|log| &log.table)) {
@@ -25,7 +26,7 @@ impl Sources {
             for scope in table.sinks.iter().filter(|scope| !known.iter().any(|it| it.id == scope.id && it.is_active)) {
                 let all = registered.iter().flat_map(|(_, sinks)| sinks);
                 let mut same = all.filter(|it| it.deployment == scope.deployment && it.name == scope.name);
-                if let Some(pause) = same.find_map(|it| it.pause.as_ref()) {
+                if let Some(pause) = same.find_map(|it| it.pause.as_ref().filter(|pause| !pause.is_temporary())) {
                     table.stores.registry.register(std::slice::from_ref(scope)).await?;
                     table.stores.controls.pause(scope.id, &pause.by).await?;
                 }

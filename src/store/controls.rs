@@ -7,6 +7,11 @@ use async_trait::async_trait;
 use super::Millis;
 use crate::error::Result;
 
+/// Follows the user's name in the `by` of a temporary pause.
+const TEMPORARY: &str = " (for a discard or an erasure)";
+
+/// An operator's pause lasts until an operator resumes the sink. A temporary pause is ended by the command that made it,
+/// and never replaces or ends an operator's.
 #[derive(Clone, PartialEq)]
 pub struct Pause {
     /// When the pause began, which also identifies it.
@@ -16,10 +21,23 @@ pub struct Pause {
     pub is_confirmed: bool,
 }
 
+impl Pause {
+    /// Returns the `by` of this user's temporary pauses.
+    pub fn temporarily_by(user: &str) -> String {
+        format!("{user}{TEMPORARY}")
+    }
+
+    pub fn is_temporary(&self) -> bool {
+        self.by.ends_with(TEMPORARY)
+    }
+}
+
 #[async_trait]
 pub trait SinkControls: Send + Sync {
     /// Pauses a registered sink. Of a sink that is already paused, only `by` changes.
     async fn pause(&self, sink: i64, by: &str) -> Result<()>;
+    /// Like `pause`, but leaves a sink that is already paused as it is.
+    async fn pause_if_running(&self, sink: i64, by: &str) -> Result<()>;
     /// With `only_by`, a pause that somebody else has made or taken over stays.
     async fn resume(&self, sink: i64, only_by: Option<&str>) -> Result<()>;
     /// The log's leader calls this once it has stopped delivering to the sink, and has stored the sink's progress.

@@ -127,8 +127,9 @@ fn all_statements<D: Dialect>(render: fn(Query<D>) -> String) -> String {
     show!("leases", sql: subscribers(ids), live_leases(), leased_shards(ids), lock_leases(&[(5, 4)], Lock::Key),
         store_leases(owner, &[LeaseWrite { key: (5, 4), shards: 1, is_leaving: false, subscription: None }], ttl),
         lock_all_leases(), evict_leases(&[5], &[4], &[8]), delete_leases(&[(5, 4)]), delete_leases_of_sink(5));
-    show!("controls", sql: pause_sink(5, "ann"), resume_sink(5, Some("ann")), confirm_pause(5, 9), mark_retried(5),
-        backing_off(5, 1, 9), skip_backoff(5, ids, 9), extend_reservation(5, ttl, ttl), reserved_for(5));
+    show!("controls", sql: pause_sink(5, "ann"), pause_running_sink(5, "ann"), resume_sink(5, Some("ann")),
+        confirm_pause(5, 9), mark_retried(5), backing_off(5, 1, 9), skip_backoff(5, ids, 9),
+        extend_reservation(5, ttl, ttl), reserved_for(5));
     show!("dispositions", sql: insert_dispositions(&[vec![Value::Int(0), Value::text("[]")]], Some("ann"), 3),
         dispositions_in(ids, true), last_discarded_bucket(1), first_bucket(1), empty_buckets(1..3),
         delete_dispositions(ids));

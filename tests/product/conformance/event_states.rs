@@ -1,13 +1,16 @@
 //! What the commands say about an event that was never sent, and `events discard --pending`.
 
+use std::io::{PipeWriter, Write};
+use std::process::Command;
+
 use serde_json::{Value, json};
 
 use super::captures::{Capture, await_sink, ordered_numbers};
-use crate::support::{Answer, Engine, Project, Receiver, assert_contains, eventually};
+use crate::support::{Answer, Engine, Process, Project, Receiver, assert_contains, eventually};
 
 on_every_capture!(an_event_that_was_not_sent_never_counts_as_delivered, pending_events_are_counted_and_then_discarded);
 on_every_database!(dispositions_go_with_their_events);
-on_every_log!(the_log_says_what_it_has_not_kept);
+on_every_log!(the_log_says_what_it_has_not_kept, a_discard_covers_what_is_only_in_the_leaders_memory);
 
 /// Returns the sorted numbers of the events that `events show` finds.
 fn numbers(project: &Project, selectors: &str) -> Vec<u64> {
@@ -23,6 +26,38 @@ async fn await_numbers(project: &Project, selectors: &str, expected: &[u64]) {
         (numbers(project, selectors) == expected).then_some(())
     })
     .await;
+}
+
+/// `events discard --pending` on a terminal, waiting for its confirmation.
+struct Prompt {
+    process: Process,
+    keyboard: PipeWriter,
+}
+
+impl Prompt {
+    async fn open(project: &Project, selectors: &str) -> Self {
+        let (input, keyboard) = std::io::pipe().unwrap();
+        let line = format!("\"$PROGRAM\" events discard --pending --user ann {selectors}");
+        // util-linux's `script` runs the line on a pseudo-terminal, and returns its exit status.
+        let mut script = Command::new("script");
+        script.args(["--quiet", "--return", "--command", &line, "/dev/null"]).stdin(input);
+        script.env("PROGRAM", env!("CARGO_BIN_EXE_afterword")).env("SHELL", "/bin/sh");
+        script.current_dir(&project.directory).env_remove("AFTERWORD_CONFIG").env("TMPDIR", project.directory.path());
+        let mut process = Process::spawn(&mut script, project.path("prompt.log"));
+        eventually("the question", async || {
+            assert!(process.is_running(), "{}", process.output());
+            process.output().contains("Discard them? [y/N]").then_some(())
+        })
+        .await;
+        Self { process, keyboard }
+    }
+
+    /// Types the answer, and checks the exit status and what the terminal shows.
+    async fn answer(mut self, answer: &str, status: i32, parts: &[&str]) {
+        writeln!(self.keyboard, "{answer}").unwrap();
+        assert_eq!(self.process.exit_status().await, Some(status), "{}", self.process.output());
+        assert_contains(&self.process.output(), parts);
+    }
 }
 
 async fn an_event_that_was_not_sent_never_counts_as_delivered(engine: Engine, capture: Capture) {
@@ -89,27 +124,66 @@ async fn pending_events_are_counted_and_then_discarded(engine: Engine, capture: 
     let unconfirmed = app.run(&["events", "discard", "--pending", "--key", "1"]);
     assert_eq!((unconfirmed.status, &*unconfirmed.stdout), (Some(1), "this gives up 2 events\n"));
     assert_contains(&unconfirmed.stderr, &["nothing was discarded", "--yes"]);
+    Prompt::open(&app, "--key 1").await.answer("n", 1, &["this gives up 2 events", "nothing was discarded"]).await;
     let discarded = app.succeed(&["events", "discard", "--pending", "--key", "1", "--yes"]);
     assert_eq!(discarded, "this gives up 2 events\ndiscarded 2 events\n");
     await_sink(&app, "hook", |sink| sink["health"] == "failing" && sink["backlog"] == 4).await;
 
-    // These have never been read, and the sink stays paused.
-    app.succeed(&["sinks", "pause", "hook"]);
+    // While the question is open, another operator pauses the sink, and the key gets more events. Both stay.
+    let prompt = Prompt::open(&app, "--sink hook --key 0").await;
+    app.succeed(&["sinks", "pause", "hook", "--user", "bob"]);
     capture.write(&app, 7..=12).await;
     await_numbers(&app, "--pending --sink hook", &[2, 3, 5, 6, 7, 8, 9, 10, 11, 12]).await;
+    prompt.answer("y", 0, &["this gives up 2 events", "discarded 2 events"]).await;
+    assert_eq!(app.json("sinks list")[0]["paused"]["by"], "bob");
+
+    // Some of these have never been read, and the sink stays paused.
     let discarded = app.succeed(&["events", "discard", "--pending", "--sink", "hook", "--key", "2", "--yes"]);
     assert_contains(&discarded, &["discarded 4 events"]);
-    await_sink(&app, "hook", |sink| sink["health"] == "paused" && sink["backlog"] == 6).await;
+    await_sink(&app, "hook", |sink| sink["health"] == "paused" && sink["backlog"] == 4).await;
     assert!(numbers(&app, "--state discarded").ends_with(&[8, 11]));
 
     app.receiver.accept_all();
     app.restart().await;
     app.succeed(&["sinks", "resume", "hook"]);
     capture.write(&app, 13..=15).await;
-    assert_eq!(ordered_numbers(app.receiver.await_accepted(9).await), [3, 6, 7, 9, 10, 12, 13, 14, 15]);
+    assert_eq!(ordered_numbers(app.receiver.await_accepted(7).await), [7, 9, 10, 12, 13, 14, 15]);
     second.await_requests(1, |request| request.events[0]["data"]["n"] == 15).await;
     await_sink(&app, "second", |sink| sink["backlog"] == 0).await;
     assert_eq!(ordered_numbers(second.await_accepted(15).await), Vec::from_iter(1..=15));
+}
+
+/// The sink is slow but never fails, so nothing makes the leader store its events.
+async fn a_discard_covers_what_is_only_in_the_leaders_memory(engine: Engine) {
+    const DISCARD: &[&str] = &["events", "discard", "--pending", "--yes", "--user", "ann"];
+    let mut app = Capture::Log.project(engine).await.with("sinks.hook.rate = '10/s'").serve().await;
+    Capture::Log.write(&app, 1..=300).await;
+    let report = app.succeed(DISCARD);
+    let sent = app.receiver.take_accepted().len();
+    assert!(sent < 300 && report.ends_with(&format!("discarded {} events\n", 300 - sent)), "{sent}: {report}");
+    Capture::Log.write(&app, 301..=303).await;
+    assert_eq!(ordered_numbers(app.receiver.await_accepted(3).await), [301, 302, 303]);
+
+    // A request that hangs keeps the command in its pause, which a kill leaves behind.
+    app.receiver.answer(|_| Answer::Hang);
+    Capture::Log.write(&app, 304..=304).await;
+    app.receiver.await_requests(1, |request| request.events[0]["data"]["n"] == 304).await;
+    let mut discarding = Process::spawn(&mut app.command(DISCARD), app.path("discard.log"));
+    await_sink(&app, "hook", |sink| sink["paused"]["by"] == "ann (for a discard or an erasure)").await;
+    discarding.kill();
+    app.receiver.accept_all();
+    app.receiver.await_accepted(1).await;
+    app.process.stop("TERM");
+
+    Capture::Log.write(&app, 305..=305).await;
+    assert_contains(&app.fail(DISCARD), &["no instance reads the log"]);
+
+    // A capture that is added does not inherit the command's pause, which only covers what the command knew of.
+    app.set_rules("items { capture: log; emit-events: update }");
+    app.succeed(&["migrate"]);
+    app.restart().await;
+    app.db.add_events(1, "n", 0).await;
+    assert_eq!(ordered_numbers(app.receiver.await_accepted(1).await), [1]);
 }
 
 async fn dispositions_go_with_their_events(engine: Engine) {

@@ -6,8 +6,10 @@ use super::captures::{Capture, await_sink, ordered_numbers};
 use super::delivery::second_sink;
 use crate::support::{Answer, COUNTERS, Engine, Instance, Process, Project, Receiver, assert_contains};
 
-on_every_capture!(a_pause_binds_all_instances_outlasts_restarts_and_loses_nothing);
-on_every_database!(a_retry_ends_all_backoff_and_retry_for_outlasts_max_attempts);
+on_every_capture!(
+    a_pause_binds_all_instances_outlasts_restarts_and_loses_nothing,
+    a_retry_ends_all_backoff_and_retry_for_outlasts_max_attempts,
+);
 on_every_log!(a_pause_and_a_rate_cover_every_capture_and_instance);
 
 async fn a_pause_binds_all_instances_outlasts_restarts_and_loses_nothing(engine: Engine, capture: Capture) {
@@ -52,7 +54,25 @@ async fn a_pause_binds_all_instances_outlasts_restarts_and_loses_nothing(engine:
     assert_eq!(ordered_numbers(app.receiver.await_accepted(30).await), Vec::from_iter(1..=30));
 }
 
-async fn a_retry_ends_all_backoff_and_retry_for_outlasts_max_attempts(engine: Engine) {
+/// Writes one event for each of 40 new keys.
+async fn write_new_keys(project: &Project, capture: Capture) {
+    let rows = |row: fn(u32) -> String| Vec::from_iter((10..50).map(row)).join(", ");
+    let sql = match capture {
+        Capture::Outbox => return project.db.add_events(40, "n", 0).await,
+        Capture::Relay => {
+            format!("INSERT INTO items (aggregate_id, payload) VALUES {}", rows(|id| format!("('{id}', '{{}}')")))
+        }
+        Capture::Log => {
+            format!(
+                "INSERT INTO items VALUES {}; UPDATE items SET n = 1 WHERE id >= 10",
+                rows(|id| format!("({id}, 0)"))
+            )
+        }
+    };
+    project.db.run(&sql).await;
+}
+
+async fn a_retry_ends_all_backoff_and_retry_for_outlasts_max_attempts(engine: Engine, capture: Capture) {
     let second = Receiver::start();
     let settings = format!(
         "dispatch.max-attempts = 1
@@ -60,13 +80,13 @@ async fn a_retry_ends_all_backoff_and_retry_for_outlasts_max_attempts(engine: En
          sinks.second = {{ type = 'webhook', url = '{}', retry-for = '600ms' }}",
         second.url
     );
-    let project = Capture::Outbox.project(engine).await.with(&settings);
+    let project = capture.project(engine).await.with(&settings);
     project.db.run(COUNTERS).await;
     let mut app = project.serve().await;
     for receiver in [&app.receiver, &second] {
         receiver.refuse(400, |_| true);
     }
-    Capture::Outbox.write(&app, 1..=1).await;
+    capture.write(&app, 1..=1).await;
     await_sink(&app, "second", |sink| sink["dead"] == 1).await;
     let tries = second.requests();
     assert!(
@@ -89,7 +109,7 @@ async fn a_retry_ends_all_backoff_and_retry_for_outlasts_max_attempts(engine: En
     app.receiver.refuse(503, |_| true);
     app.configure("sinks.hook.concurrency = 1");
     assert!(app.reload().await);
-    app.db.add_events(40, "n", 0).await;
+    write_new_keys(&app, capture).await;
     await_sink(&app, "hook", |sink| sink["retrying"].as_u64() > Some(16)).await;
     app.receiver.accept_all();
     app.succeed(&["sinks", "retry", "hook"]);

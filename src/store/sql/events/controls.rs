@@ -36,6 +36,10 @@ impl<D: Driver> SinkControls for SqlEvents<D> {
         commit_after(self.sinks_locked_session().await?, vec![self.sql.pause_sink(sink, by)]).await
     }
 
+    async fn pause_if_running(&self, sink: i64, by: &str) -> Result<()> {
+        commit_after(self.sinks_locked_session().await?, vec![self.sql.pause_running_sink(sink, by)]).await
+    }
+
     async fn resume(&self, sink: i64, only_by: Option<&str>) -> Result<()> {
         commit_after(self.sinks_locked_session().await?, vec![self.sql.resume_sink(sink, only_by)]).await
     }

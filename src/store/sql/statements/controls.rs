@@ -29,6 +29,12 @@ impl<D: Dialect> TableSql<D> {
         )
     }
 
+    pub fn pause_running_sink(&self, sink: i64, by: &str) -> Query<D> {
+        let mut params = Vec::new();
+        let changes = format!("paused_ms = {}, paused_by = {}", D::NOW_MILLIS, D::text(&mut params, by));
+        self.update_sink(sink, &changes, " AND paused_ms IS NULL", params)
+    }
+
     pub fn resume_sink(&self, sink: i64, only_by: Option<&str>) -> Query<D> {
         let mut params = Vec::new();
         let and = only_by.map(|by| format!(" AND paused_by = {}", D::text(&mut params, by))).unwrap_or_default();

@@ -29,6 +29,8 @@ pub enum Health {
     Dead,
     /// A failover or a restore may have lost commits, but delivery continues.
     Diverged,
+    /// An instance could not load the present files or schema, and goes on with what it had.
+    Outdated,
     Behind,
     Paused,
     Failing,
@@ -57,7 +59,7 @@ pub struct Finding {
 }
 
 impl Finding {
-    pub(super) fn new(health: Health, what: impl Into<String>, advice: &'static str) -> Self {
+    fn new(health: Health, what: impl Into<String>, advice: &'static str) -> Self {
         Self { health, what: what.into(), error: None, advice, sink: None, has_dead_letters: false }
     }
 
@@ -174,10 +176,16 @@ fn reading_finding(log: &LogStatus, config: &Config) -> Option<Finding> {
 }
 
 fn retention_finding(log: &LogStatus) -> Option<Finding> {
-    let retained = format!("The capture retains more than `warn-lag`: {} of log", ByteSize(log.retained_bytes));
+    let retained = format!("The capture retains more than `warn-lag`: {} of log", ByteSize(log.retained_bytes?));
     let advice =
         "Check the server's free disk, and look for a long transaction or a snapshot that holds the capture back.";
     log.is_past_warn_lag.then(|| Finding::new(Health::Behind, retained, advice))
+}
+
+fn reload_finding(instance: &str) -> Finding {
+    let advice = "It goes on with what it could load, and may deny a table. Its log and `afterword check` show what is \
+                  wrong. Fix that, and send it SIGHUP.";
+    Finding::new(Health::Outdated, format!("{instance} could not load the files or the schema"), advice)
 }
 
 /// Event ids and errors concern all tenants, so a viewer with a tenant gets only a generic finding.
@@ -197,9 +205,8 @@ fn divergence_finding(divergence: &DivergenceStatus, sees_all: bool) -> Finding 
 }
 
 impl Status {
-    /// Sets the findings, and the health of the whole, of each sink and of each capture. `own` are the findings that only
-    /// the caller's process knows.
-    pub(super) fn assess(&mut self, config: &Config, sees_all: bool, own: Vec<Finding>) {
+    /// Sets the findings, and the health of the whole, of each sink and of each capture.
+    pub(super) fn assess(&mut self, config: &Config, sees_all: bool) {
         let reading = self.log.as_ref().and_then(|log| reading_finding(log, config));
         let mut findings =
             Vec::from_iter(reading.clone().into_iter().chain(self.log.as_ref().and_then(retention_finding)));
@@ -208,8 +215,8 @@ impl Status {
             findings = vec![Finding::new(log_health, "The log capture needs attention", SEE_MORE)];
         }
         findings.extend(self.divergences.iter().map(|it| divergence_finding(it, sees_all)));
-        findings.extend(self.stalls.iter().map(|stall| Finding::of_stall(stall, sees_all)));
-        findings.extend(own);
+        findings.extend(self.faults.stalls.iter().map(|stall| Finding::of_stall(stall, sees_all)));
+        findings.extend(self.faults.failed_reloads.iter().map(|instance| reload_finding(instance)));
         if sees_all && !self.captures.is_empty() && self.sinks.iter().all(|sink| sink.removed) {
             let advice = "Events wait until you add one under `[sinks]` and reload.";
             findings.push(Finding::new(Health::Stopped, "There is no sink", advice));
@@ -217,7 +224,8 @@ impl Status {
 
         // What keeps a capture from yielding events keeps each of its sinks from getting them.
         let source_health = |capture: &CaptureStatus, sink: &str| {
-            let stalls = self.stalls.iter().map(|stall| &stall.task).filter(|task| task.capture == capture.totals.name);
+            let stalls =
+                self.faults.stalls.iter().map(|stall| &stall.task).filter(|task| task.capture == capture.totals.name);
             let is_stalled = stalls.clone().any(|task| task.sink.as_ref().is_none_or(|name| name == sink));
             let is_stopped = self.divergences.iter().any(|it| it.capture == capture.totals.name && it.error.is_some());
             let causes = [(is_stalled, Health::Stalled), (is_stopped, Health::Stopped)];

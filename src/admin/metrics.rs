@@ -17,21 +17,17 @@ pub fn register_status(registry: &mut Registry, status: &Status) {
     }
     registry.register("instances", "Instances that deliver", ConstGauge::new(status.instances.len() as i64));
     if let Some(log) = &status.log {
-        if let Some(lag) = log.lag_bytes {
-            registry.register(
-                "log_lag_bytes",
-                "Log written since the capture's position",
-                ConstGauge::new(lag.cast_signed()),
-            );
-        }
         let is_up = log.reader.is_some() && log.problem.is_none();
         for (name, help, value) in [
+            ("log_lag_bytes", "Log written since the capture's position", log.lag_bytes),
             ("log_retained_bytes", "Log that the server keeps for the slot", log.retained_bytes),
-            ("log_past_warn_lag", "Whether more is retained than warn-lag", log.is_past_warn_lag.into()),
-            ("log_up", "Whether an instance reads the log without errors", is_up.into()),
-            ("log_snapshots_owed", "Tables that are still to be read", log.snapshots_owed.len() as u64),
+            ("log_past_warn_lag", "Whether more is retained than warn-lag", Some(log.is_past_warn_lag.into())),
+            ("log_up", "Whether an instance reads the log without errors", Some(is_up.into())),
+            ("log_snapshots_owed", "Tables that are still to be read", Some(log.snapshots_owed.len() as u64)),
         ] {
-            registry.register(name, help, ConstGauge::new(value.cast_signed()));
+            if let Some(value) = value {
+                registry.register(name, help, ConstGauge::new(value.cast_signed()));
+            }
         }
     }
     let [health, sink_health] = [(); 2].map(|()| Family::<Labels, Gauge>::default());

@@ -39,6 +39,7 @@ pub use view::EventView;
 
 pub struct Operator<'a> {
     sources: &'a Sources,
+    viewer: Option<Context<'a>>,
     admins: Vec<TableAdmin<'a>>,
 }
 
@@ -91,11 +92,11 @@ impl<'a> Operator<'a> {
         for capture in sources.event_tables() {
             admins.push(TableAdmin::new(sources, capture, viewer).await?);
         }
-        Ok(Self { sources, admins })
+        Ok(Self { sources, viewer, admins })
     }
 
     fn tenant(&self) -> Option<Cow<'a, str>> {
-        self.admins.first()?.tenant()
+        self.viewer?.tenant()
     }
 }
 

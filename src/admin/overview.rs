@@ -2,15 +2,15 @@
 
 use serde::Serialize;
 
-use super::status::InstanceStatus;
-use super::{Finding, Health, Operator, SinkStatus, StatsOrStalls, is_visible, published_stalls, stats_or_stalls};
+use super::status::{InstanceStatus, visible_faults};
+use super::{Finding, Operator, SinkStatus, StatsOrStalls, stats_or_stalls};
 use crate::api::caller::Context;
 use crate::error::Result;
 use crate::runtime::activity::Series;
 use crate::runtime::metrics::Metrics;
-use crate::runtime::stall::Stall;
 use crate::source::Sources;
 use crate::source::log::LogStatus;
+use crate::store::InstanceFaults;
 
 #[derive(Default, Serialize)]
 pub struct Overview {
@@ -36,19 +36,17 @@ struct Component {
 }
 
 impl Overview {
-    pub async fn gather(sources: &Sources, viewer: Context<'_>, metrics: &Metrics) -> Result<Self> {
+    /// `own` are the faults of this instance.
+    pub async fn gather(
+        sources: &Sources,
+        viewer: Context<'_>,
+        metrics: &Metrics,
+        own: &InstanceFaults,
+    ) -> Result<Self> {
         let tenant = viewer.tenant();
-        // This instance may be unable to publish its own stalls, so its current ones replace the published ones.
-        let with_own = |mut stalls: Vec<Stall>| {
-            let own = metrics.tasks.stalls(sources.settings.config.dispatch.stall_after);
-            stalls.retain(|stall| !own.iter().any(|it| it.instance == stall.instance));
-            stalls.extend(own);
-            stalls.retain(|it| it.task.sink.as_ref().is_none_or(|sink| is_visible(sources, sink, tenant.as_deref())));
-            stalls
-        };
-        let stats = async { Operator::as_viewer(sources, Some(viewer)).await?.overview(metrics, with_own).await };
-        let stores = Vec::from_iter(sources.stalls.clone());
-        Ok(match stats_or_stalls(stats, || async { with_own(published_stalls(&stores).await) }).await? {
+        let stats = async { Operator::as_viewer(sources, Some(viewer)).await?.overview(metrics, own).await };
+        let stalls = || async { visible_faults(sources, own, tenant.as_deref()).await.stalls };
+        Ok(match stats_or_stalls(stats, stalls).await? {
             StatsOrStalls::Stats(overview) => overview,
             StatsOrStalls::Stalls(stalls, _) => {
                 let findings = stalls.iter().map(|stall| Finding::of_stall(stall, tenant.is_none())).collect();
@@ -59,15 +57,9 @@ impl Overview {
 }
 
 impl Operator<'_> {
-    async fn overview(&self, metrics: &Metrics, with_own: impl Fn(Vec<Stall>) -> Vec<Stall>) -> Result<Overview> {
+    async fn overview(&self, metrics: &Metrics, own: &InstanceFaults) -> Result<Overview> {
         let sees_all = self.tenant().is_none();
-        let mut status = self.figures().await?;
-        status.stalls = with_own(status.stalls);
-        let advice = "This instance runs with the old ones. `afterword check` shows what is wrong.";
-        let failed_reload = (sees_all && metrics.reload_failed.get() > 0)
-            .then(|| Finding::new(Health::Stopped, "The files or the schema could not be loaded", advice));
-        status.assess(&self.sources.settings.config, sees_all, Vec::from_iter(failed_reload));
-
+        let status = self.status_with(own).await?;
         let capture = |stats: SinkStatus| Component {
             activity: sees_all.then(|| metrics.activity.series(|capture, _| capture == stats.name)),
             may_control: false,

@@ -49,7 +49,7 @@ pub async fn stats_or_stalls<T, E: std::fmt::Display, S: Future<Output = Vec<Sta
 pub async fn published_stalls(stores: &[Arc<dyn StallStore>]) -> Vec<Stall> {
     let mut stalls = Vec::new();
     for store in stores {
-        stalls.extend(store.stalls().await.unwrap_or_default());
+        stalls.extend(store.faults().await.unwrap_or_default().stalls);
     }
     stalls
 }

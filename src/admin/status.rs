@@ -6,12 +6,11 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use super::divergence::DivergenceStatus;
-use super::{Finding, Health, KnownSink, Operator, TableAdmin};
+use super::{Finding, Health, KnownSink, Operator, TableAdmin, is_visible};
 use crate::error::{Error, Result};
-use crate::runtime::stall::Stall;
-use crate::source::SourceKind;
 use crate::source::log::LogStatus;
-use crate::store::Pause;
+use crate::source::{SourceKind, Sources};
+use crate::store::{InstanceFaults, Pause};
 
 #[derive(Default, Serialize)]
 pub struct Status {
@@ -26,7 +25,8 @@ pub struct Status {
     pub instances: Vec<InstanceStatus>,
     /// `None` unless a rule reads the log.
     pub log: Option<LogStatus>,
-    pub stalls: Vec<Stall>,
+    #[serde(flatten)]
+    pub faults: InstanceFaults,
     pub divergences: Vec<DivergenceStatus>,
     #[serde(skip)]
     pub(super) captures: Vec<CaptureStatus>,
@@ -107,15 +107,37 @@ pub(super) fn age(time: Timestamp) -> u64 {
     Timestamp::now().duration_since(time).as_secs().max(0).cast_unsigned()
 }
 
+/// Returns the published faults and `own`, without those that a viewer with this tenant may not know of.
+pub(super) async fn visible_faults(sources: &Sources, own: &InstanceFaults, tenant: Option<&str>) -> InstanceFaults {
+    let mut faults = InstanceFaults::default();
+    if let Some(store) = &sources.stalls {
+        let warn = |error: &Error| tracing::warn!(cause = error.to_string(), "cannot read the stalls");
+        faults = store.faults().await.inspect_err(warn).unwrap_or_default();
+    }
+    faults.update(own);
+    faults.stalls.retain(|stall| stall.task.sink.as_ref().is_none_or(|sink| is_visible(sources, sink, tenant)));
+    if tenant.is_some() {
+        faults.failed_reloads.clear();
+    }
+    faults
+}
+
 impl Operator<'_> {
     pub async fn status(&self) -> Result<Status> {
+        self.status_with(&InstanceFaults::default()).await
+    }
+
+    /// An instance passes its `own` faults, since it may be unable to publish them.
+    pub async fn status_with(&self, own: &InstanceFaults) -> Result<Status> {
+        let tenant = self.tenant();
         let mut status = self.figures().await?;
-        status.assess(&self.sources.settings.config, true, Vec::new());
+        status.faults = visible_faults(self.sources, own, tenant.as_deref()).await;
+        status.assess(&self.sources.settings.config, tenant.is_none());
         Ok(status)
     }
 
-    /// Returns the status without any verdict.
-    pub(super) async fn figures(&self) -> Result<Status> {
+    /// Returns the status without the instances' faults or any verdict.
+    async fn figures(&self) -> Result<Status> {
         let mut status = Status::default();
         if let Some(log) = self.sources.monitored_log() {
             status.log = Some(log.status(&self.sources.settings).await?);
@@ -139,10 +161,6 @@ impl Operator<'_> {
         }
         for sink in &mut status.sinks {
             sink.unserved = sink.instances == 0 && !sink.removed;
-        }
-        if let Some(store) = self.sources.stalls.clone() {
-            let warn = |error: &Error| tracing::warn!(cause = error.to_string(), "cannot read the stalls");
-            status.stalls = store.stalls().await.inspect_err(warn).unwrap_or_default();
         }
         Ok(status)
     }

@@ -86,11 +86,12 @@ fn print_stats(status: &Status) -> anyhow::Result<()> {
 }
 
 fn log_lines(log: &LogStatus) -> Vec<String> {
-    let lag = or_dash(log.lag_bytes.map(ByteSize));
-    let retained = ByteSize(log.retained_bytes);
+    let size = |name, bytes: Option<u64>| bytes.map(|it| format!(", {name} {}", ByteSize(it))).unwrap_or_default();
+    let lag = size("lag", log.lag_bytes);
+    let retained = size("retained", log.retained_bytes);
     let position = or_dash(log.position.as_ref());
     let lines = [
-        Some(format!("log: slot {}, position {position}, lag {lag}, retained {retained}", log.slot)),
+        Some(format!("log: slot {}, position {position}{lag}{retained}", log.slot)),
         Some(format!("  read by {}", log.reader.as_deref().unwrap_or("no instance"))),
         log.snapshot.as_ref().map(|it| {
             let estimate = it.estimated_rows.map(|rows| format!(" of about {rows}")).unwrap_or_default();

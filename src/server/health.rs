@@ -17,6 +17,7 @@ use crate::db::Deadline;
 use crate::deployment::Deployment;
 use crate::error::Result;
 use crate::problem::without_controls;
+use crate::store::InstanceFaults;
 
 const PING_TIMEOUT: Duration = Duration::from_secs(2);
 /// The status is cached for this many times as long as it took to query, which bounds the load from scrapes.
@@ -70,7 +71,8 @@ async fn scrape(running: Arc<ServerState>, cache: Arc<StatusCache>) -> impl Into
     let deployment = running.deployment();
     let is_up = deployment.ping(Deadline::after(PING_TIMEOUT)).await.is_ok();
     if is_up {
-        _ = tokio::time::timeout(STATUS_TIMEOUT, tokio::spawn(cache.clone().refresh(deployment))).await;
+        _ = tokio::time::timeout(STATUS_TIMEOUT, tokio::spawn(cache.clone().refresh(deployment, running.faults())))
+            .await;
     }
     let latest = cache.latest.lock().clone().filter(|_| is_up);
     let mut registry = running.metrics.registry(is_up, &running.stalls());
@@ -83,11 +85,11 @@ async fn scrape(running: Arc<ServerState>, cache: Arc<StatusCache>) -> impl Into
 }
 
 impl StatusCache {
-    async fn refresh(self: Arc<Self>, deployment: Arc<Deployment>) {
+    async fn refresh(self: Arc<Self>, deployment: Arc<Deployment>, own: InstanceFaults) {
         let started = Instant::now();
         let Ok(mut fresh_until) = self.fresh_until.try_lock() else { return };
         if fresh_until.is_none_or(|time| time <= started) {
-            let status = status(&deployment).await;
+            let status = status(&deployment, &own).await;
             let status = status.map_err(|error| tracing::warn!(cause = error.to_string(), "cannot count the backlog"));
             *fresh_until = Some(started + started.elapsed() * CACHE_FACTOR);
             *self.latest.lock() = status.ok().map(Arc::new);
@@ -95,10 +97,6 @@ impl StatusCache {
     }
 }
 
-async fn status(deployment: &Deployment) -> Result<Status> {
-    if deployment.sources.event_tables().next().is_none() {
-        Ok(Status::default())
-    } else {
-        Operator::new(&deployment.sources).await?.status().await
-    }
+async fn status(deployment: &Deployment, own: &InstanceFaults) -> Result<Status> {
+    Operator::as_viewer(&deployment.sources, None).await?.status_with(own).await
 }

@@ -1,11 +1,11 @@
-//! The system table in which instances publish their stalls.
+//! The system table in which instances publish their stalls and failed reloads.
 
 use super::definitions::column;
 use super::{ColumnType, SINKS, SystemTables, TableDefinition};
 use crate::model::catalog::Catalog;
 use crate::problem::Problems;
 
-/// One row for each instance that has stalls, which it lists as JSON.
+/// One row for each instance that has stalls or a failed reload. `stalls` is its `InstanceFaults`, as JSON.
 pub const STALLS: TableDefinition = TableDefinition {
     name: "__afterword_stalls",
     columns: &[

@@ -79,7 +79,8 @@ async fn query(
     newest: &Cursors,
 ) -> Result<String> {
     if verb == "overview" {
-        return reply(Overview::gather(&call.deployment.sources, call.context, &call.running.metrics).await?);
+        let faults = call.running.faults();
+        return reply(Overview::gather(&call.deployment.sources, call.context, &call.running.metrics, &faults).await?);
     }
     let operator = Operator::as_viewer(&call.deployment.sources, Some(call.context)).await?;
     match verb {

@@ -22,8 +22,9 @@ pub struct LogStatus {
     pub position: Option<String>,
     /// How much log has been written after `position`. `None` once the position is lost.
     pub lag_bytes: Option<u64>,
-    /// How much WAL the server retains for the slot, or how much binlog it must not purge.
-    pub retained_bytes: u64,
+    /// How much WAL the server retains for the slot, or how much binlog it must not purge. `None` once the position
+    /// is lost, unless a slot still retains WAL.
+    pub retained_bytes: Option<u64>,
     pub is_past_warn_lag: bool,
     /// The label of the leader, which is the instance that reads the log.
     pub reader: Option<String>,
@@ -126,7 +127,7 @@ impl LogCapture {
             position,
             lag_bytes: gap.is_none().then_some(lag_bytes),
             waiting_tables: checkpoint.iter().flat_map(|it| it.tables.iter()).filter_map(waiting).collect(),
-            retained_bytes,
+            retained_bytes: (gap.is_none() || retained_bytes > 0).then_some(retained_bytes),
             is_past_warn_lag: retained_bytes > settings.config.log.warn_lag,
             snapshots_owed: pending.map(|(table, _)| table.clone()).collect(),
             undoable_since: settings.model.log_deferrals().filter_map(undoable_since).collect(),

@@ -9,8 +9,7 @@ use super::{statements, to_json};
 use crate::db::sql::{Driver, SqlDatabase, Workload};
 use crate::db::{Access, Deadline};
 use crate::error::{Error, Result};
-use crate::runtime::stall::Stall;
-use crate::store::StallStore;
+use crate::store::{InstanceFaults, StallStore};
 
 /// Short, because health checks wait for the same connection.
 const PUBLISH_TIMEOUT: Duration = Duration::from_secs(1);
@@ -24,21 +23,21 @@ pub struct SqlStallStore<D> {
 
 #[async_trait]
 impl<D: Driver> StallStore for SqlStallStore<D> {
-    async fn publish(&self, instance: i64, stalls: &[Stall], ttl: Duration) -> Result<()> {
+    async fn publish(&self, instance: i64, faults: &InstanceFaults, ttl: Duration) -> Result<()> {
         let mut queries = vec![statements::delete_stalls(&self.table, instance)];
-        if !stalls.is_empty() {
-            queries.push(statements::insert_stalls(&self.table, instance, &self.deployment, &to_json(&stalls)?, ttl));
+        if !faults.is_empty() {
+            queries.push(statements::insert_stalls(&self.table, instance, &self.deployment, &to_json(faults)?, ttl));
         }
         self.database.run(Access::Write, Workload::Requests, Deadline::after(PUBLISH_TIMEOUT), queries).await.map(drop)
     }
 
-    async fn stalls(&self) -> Result<Vec<Stall>> {
+    async fn faults(&self) -> Result<InstanceFaults> {
         let query = statements::live_stalls(&self.table, &self.deployment);
         let deadline = Deadline::after(READ_TIMEOUT);
-        let mut stalls = Vec::new();
+        let mut faults = InstanceFaults::default();
         for json in self.database.fetch(Access::SingleRead, Workload::Requests, deadline, query).await? {
-            stalls.extend(serde_json::from_str::<Vec<Stall>>(&json).map_err(Error::internal)?);
+            faults.update(&serde_json::from_str(&json).map_err(Error::internal)?);
         }
-        Ok(stalls)
+        Ok(faults)
     }
 }

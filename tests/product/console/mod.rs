@@ -25,7 +25,7 @@ async fn project(engine: Engine) -> Project {
     Project::new(engine, SCHEMA, &[EMIT_ALL, RULES].concat()).await.with("dispatch.max-attempts = 1")
 }
 
-fn operator(tenant: Option<&str>) -> Value {
+pub fn operator(tenant: Option<&str>) -> Value {
     json!({"sub": "olga", "tenant_id": tenant, "roles": ["operator", "finance"]})
 }
 
@@ -48,11 +48,25 @@ fn pluck(list: &Value, member: &str) -> Value {
     list.as_array().unwrap().iter().map(|item| item[member].clone()).collect()
 }
 
-async fn signed_in(app: &App, claims: &Value) -> Browser {
+pub async fn signed_in(app: &App, claims: &Value) -> Browser {
     let browser = Browser::start().await;
+    sign_in(&browser, app, claims).await;
+    browser
+}
+
+pub async fn sign_in(browser: &Browser, app: &App, claims: &Value) {
     browser.open(&format!("{}/console#token={}", app.url, App::sign(claims))).await;
     browser.await_text(&["Sign out"]).await;
-    browser
+}
+
+/// Waits until an element that matches the CSS selector has all of `parts` in its text, and returns that text.
+pub async fn await_element(browser: &Browser, selector: &str, parts: &[&str]) -> String {
+    let script = format!("Array.from(document.querySelectorAll({}), (it) => it.innerText)", json!(selector));
+    eventually(&format!("{parts:?} in {selector}"), async || {
+        let texts: Vec<String> = serde_json::from_value(browser.evaluate(&script).await).unwrap();
+        texts.into_iter().find(|text| parts.iter().all(|part| text.contains(part)))
+    })
+    .await
 }
 
 async fn visit(browser: &Browser, app: &App, page: &str, parts: &[&str]) -> String {

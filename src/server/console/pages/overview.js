@@ -15,7 +15,7 @@ import { bytes, count, duration } from "./words.js";
  *   dead: number, paused: ?object, may_control: boolean, activity: ?Series }} Part
  * @typedef {{ health: string, what: string, error: ?string, advice: string, sink: ?string,
  *   has_dead_letters: boolean }} Finding
- * @typedef {{ slot: string, position: ?string, lag_bytes: ?number, retained_bytes: number, reader: ?string,
+ * @typedef {{ slot: string, position: ?string, lag_bytes: ?number, retained_bytes: ?number, reader: ?string,
  *   snapshots_owed: string[], snapshot: ?{ table: string, rows: number, estimated_rows: ?number } }} Log
  * @typedef {{ name: string, shards: Record<string, number> }} Instance
  * @typedef {{ findings: Finding[], captures: Part[], sinks: Part[], held: number, awaiting_review: number,
@@ -29,6 +29,7 @@ const HEALTH = {
   healthy: ["Healthy", "good"],
   dead: ["Has dead letters", "warn"],
   diverged: ["Diverged", "warn"],
+  outdated: ["Outdated", "warn"],
   behind: ["Behind", "warn"],
   paused: ["Paused", "warn"],
   failing: ["Failing", "bad"],
@@ -116,7 +117,7 @@ function logFacts({ slot, position, lag_bytes, retained_bytes, reader, snapshot,
   const estimate = snapshot?.estimated_rows ? ` of about ${snapshot.estimated_rows.toLocaleString("en")}` : "";
   return facts([
     ["Lag", lag_bytes !== null && bytes(lag_bytes)],
-    ["Retained", lag_bytes !== null && bytes(retained_bytes)],
+    ["Retained", retained_bytes !== null && bytes(retained_bytes)],
     ["Slot", code(slot)],
     ["Position", position && code(position)],
     ["Read by", reader],
@@ -168,9 +169,8 @@ function controlButtons({ name, paused, retrying }, visit) {
 /** @param {Overview} overview @param {Visit} visit */
 function sections({ findings, captures, sinks, held, awaiting_review, instances, log }, visit) {
   if (captures.length === 0) {
-    // A stall can block the status queries, and then only the findings are present.
-    if (findings.some(({ health }) => health === "stalled"))
-      return [h("div", { class: "stack" }, findings.map(advice))];
+    // A stall can block the status queries, and a reload can fail where nothing emits events.
+    if (findings.length > 0) return [h("div", { class: "stack" }, findings.map(advice))];
     return [
       empty(
         "Nothing emits events",

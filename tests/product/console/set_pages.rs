@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::shop::{RULES, reviewer, shop};
-use super::{operator, project, signed_in, visit, write};
+use super::{await_element, operator, project, signed_in, visit, write};
 use crate::support::Engine::{Postgres, Sqlite};
 use crate::support::{App, Browser, EMIT_ALL, eventually};
 
@@ -31,6 +31,11 @@ async fn intercept_approval(browser: &Browser, body: &str) {
         }}))(window.fetch)"
     );
     browser.evaluate(&script).await;
+}
+
+async fn reject_as_sam(app: &App, set: u32) {
+    let mutation = format!("mutation {{ rejectDeferredChangeSet(changeSetId: {set}) {{ undoneRows }} }}");
+    app.as_user("sam", &["finance"], &mutation).await.data();
 }
 
 async fn count(browser: &Browser, selector: &str) -> Value {
@@ -78,12 +83,11 @@ async fn a_reviewer_is_offered_what_can_work_and_told_what_happened() {
     confirm(&browser, &["It was partly rejected by rita"], "Cancel").await;
 
     app.db.run("DELETE FROM refunds WHERE cents = 17").await;
-    for set in 17..=23 {
+    for set in (17..=23).chain([14]) {
         tick(&browser, set).await;
     }
-    app.as_user("sam", &["finance"], "mutation { rejectDeferredChangeSet(changeSetId: 23) { undoneRows } }")
-        .await
-        .data();
+    // One set is decided before the dialog opens, and another while the first approval is being sent.
+    app.as_user("sam", &["finance"], "mutation { approveDeferredChangeSet(changeSetId: 14) }").await.data();
     intercept_approval(&browser, "await new Promise((resolve) => (window.proceed = resolve)); return send();").await;
     browser.press("Approve selected").await;
     confirm(
@@ -93,8 +97,9 @@ async fn a_reviewer_is_offered_what_can_work_and_told_what_happened() {
     )
     .await;
     browser.await_text(&["Approving…", "0 of 7"]).await;
+    reject_as_sam(&app, 23).await;
     browser.evaluate("window.proceed()").await;
-    let shown = browser.await_text(&["Failed: 1. Approved: 6.", "no longer waits", "6 went through", "Set 24"]).await;
+    let shown = browser.await_text(&["Failed: 1. Left out: 1. Approved: 6.", "6 went through", "Set 24"]).await;
     assert!(!shown.contains("Set 18"), "{shown}");
 
     intercept_approval(&browser, "await send(); throw new TypeError('the network failed');").await;
@@ -105,8 +110,18 @@ async fn a_reviewer_is_offered_what_can_work_and_told_what_happened() {
     press_on_card(&browser, 25, "Approve").await;
     confirm(&browser, &["Approve change set 25?"], "Approve").await;
     assert!(!browser.await_text(&["Outcome unknown", "no effect so far"]).await.contains("Failed"));
+    for (set, verb) in [(26, "Approve"), (27, "Reject")] {
+        browser.await_text(&[&format!("Set {set}")]).await;
+        reject_as_sam(&app, set).await;
+        press_on_card(&browser, set, verb).await;
+        await_element(&browser, "dialog", &["Nothing is left to decide", "no longer waits"]).await;
+        assert_eq!(count(&browser, "dialog button").await, 1);
+        browser.press("Close").await;
+        await_element(&browser, ".results", &[&format!("Set {set}"), "Left out"]).await;
+        assert!(!browser.await_text(&["Set 28"]).await.contains(&format!("Set {set} by")));
+    }
     let released = app.db.rows("SELECT id FROM change_sets WHERE state = 'released' ORDER BY id").await;
-    assert_eq!(released, ["16", "17", "18", "19", "20", "21", "22", "24"]);
+    assert_eq!(released, ["14", "16", "17", "18", "19", "20", "21", "22", "24"]);
 
     visit(&browser, &app, "set?id=15", &["Partly rejected", "paid twice", "Went back", "Stayed", "cents is 16"]).await;
     app.as_user("sam", &["finance"], "mutation { approveDeferredChangeSet(changeSetId: 15) }").await.data();

@@ -39,7 +39,6 @@ export function blockersText({ waitsBehind = [] }, approved = new Set()) {
 /** Says what makes approving the set risky. @param {ChangeSet} set @param {Set<?string>} approved */
 function warning(set, approved) {
   const title = h("strong", {}, `Set ${set.id}`);
-  if (!set.canDecide) return notice("bad", h("div", {}, title, h("p", {}, "It no longer waits for your decision.")));
   const conflicts = conflictsOf(set);
   const rejection = set.decisions.findLast(({ decision }) => decision === "rejected");
   const points = [
@@ -54,11 +53,10 @@ function warning(set, approved) {
 }
 
 /**
- * Checks the sets as they are now, asks for confirmation, and approves each in its own transaction.
- * @param {Summary[]} chosen @param {Visit} visit @returns {Promise<Result[]>}
+ * Asks for confirmation, and approves each set in its own transaction.
+ * @param {ChangeSet[]} sets @param {Child} leftOut @param {Visit} visit @returns {Promise<Result[]>}
  */
-async function approve(chosen, visit) {
-  const sets = await withProgress("Checking", chosen, (set) => loadSet(set.id, visit.signal));
+async function approve(sets, leftOut, visit) {
   const { field, reason } = reasonField();
   const ids = new Set(sets.map((set) => set.id));
   const effect = h("p", {}, "The held events are released, and the changes can no longer be undone.");
@@ -67,7 +65,7 @@ async function approve(chosen, visit) {
     { class: "stack warnings" },
     sets.map((set) => warning(set, ids)),
   );
-  const details = [setList(sets), warnings.hasChildNodes() && warnings, effect, field];
+  const details = [setList(sets), leftOut, warnings.hasChildNodes() && warnings, effect, field];
   if (!(await confirm({ question: `Approve ${setsName(sets)}?`, details, verb: "Approve" }))) return [];
 
   /** @type {Set<?string>} */
@@ -107,9 +105,9 @@ function rejectionEffect(hasRefusal, needsForce, { conflictRows }) {
 
 /**
  * Shows a dry run, asks for confirmation, and rejects the sets as one.
- * @param {Summary[]} sets @param {Visit} visit @returns {Promise<Result[]>}
+ * @param {ChangeSet[]} sets @param {Child} leftOut @param {Visit} visit @returns {Promise<Result[]>}
  */
-async function reject(sets, visit) {
+async function reject(sets, leftOut, visit) {
   const ids = sets.map((set) => set.id);
   const hasRefusal = sets.some((set) => set.refusal);
   /** @type {Undone} */
@@ -120,7 +118,7 @@ async function reject(sets, visit) {
   const force = h("input", { type: "checkbox" });
   const option = !needsForce && dryRun.conflictRows > 0 && h("label", { class: "check" }, force, forcing);
   const effect = h("p", {}, rejectionEffect(hasRefusal, needsForce, dryRun));
-  const details = [setList(sets), effect, ...sets.map(refusalNotice), preview(dryRun), field, option];
+  const details = [setList(sets), leftOut, effect, ...sets.map(refusalNotice), preview(dryRun), field, option];
   const [question, consent] = [`Reject ${setsName(sets)}?`, needsForce ? forcing : undefined];
   if (!(await confirm({ question, details, verb: "Reject", isDangerous: true, consent }))) return [];
 
@@ -135,13 +133,35 @@ async function reject(sets, visit) {
 }
 
 /**
+ * Loads the sets as they are now, since somebody may have decided one meanwhile, and offers the action for the others.
+ * @param {typeof approve} action @param {Summary[]} chosen @param {Visit} visit @returns {Promise<Result[]>}
+ */
+async function decideWaiting(action, chosen, visit) {
+  const sets = await withProgress("Checking", chosen, (set) => loadSet(set.id, visit.signal));
+  const waiting = sets.filter((set) => set.canDecide);
+  const gone = sets.filter((set) => !set.canDecide);
+  if (gone.length === 0) return action(waiting, null, visit);
+
+  const text = `${gone.length === 1 ? "It no longer waits" : "They no longer wait"} for your decision.`;
+  const leftOut = notice("warn", h("div", {}, h("strong", {}, "Left out"), h("p", {}, text), setList(gone)));
+  /** @type {Result} */
+  const result = { ids: gone.map((set) => set.id), label: "Left out", tone: "warn", text };
+  if (waiting.length === 0) {
+    await confirm({ question: "Nothing is left to decide", details: [leftOut] });
+    return [result];
+  }
+  const results = await action(waiting, leftOut, visit);
+  return results.length > 0 ? [...results, result] : [];
+}
+
+/**
  * Resolves to no results if the user cancels, or leaves the page before confirming.
  * @param {"approve" | "reject"} verb @param {Summary[]} sets Oldest first. @param {Visit} visit
  */
 export function decide(verb, sets, visit) {
   const ids = sets.map((set) => set.id);
   const report = (/** @type {unknown} */ error) => (error === visit.signal.reason ? [] : [failed(ids, error)]);
-  return (verb === "approve" ? approve : reject)(sets, visit).catch(report);
+  return decideWaiting(verb === "approve" ? approve : reject, sets, visit).catch(report);
 }
 
 /** Counts the sets by what became of them, such as "Failed: 2. Approved: 198." @param {Result[]} results */

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{add_note, await_answer, operator, pluck, project, write};
+use super::{add_note, await_answer, await_element, operator, pluck, project, signed_in, visit, write};
 use crate::support::{Answer, App, COUNTERS, EMIT_ALL, Engine, Project, assert_contains};
 
 on_every_database!(
@@ -232,7 +232,7 @@ async fn a_search_covers_every_capture(engine: Engine) {
     project.set_rules(
         "items { capture: log; emit-events: insert } counters { emit-events: insert } outbox { relay: poll }",
     );
-    let app = project.with("dispatch.max-attempts = 1").serve().await;
+    let app = project.with("dispatch = { max-attempts = 1, behind-after = '1s' }").serve().await;
     app.receiver.refuse(400, |_| true);
     app.db.add_events(60, "7", 0).await;
     app.db.run("INSERT INTO items VALUES (7, 1); INSERT INTO outbox (aggregate_id, payload) VALUES ('7', '{}')").await;
@@ -254,4 +254,27 @@ async fn a_search_covers_every_capture(engine: Engine) {
     assert_eq!(search(json!({ "id": logged })).await.len(), 1);
     let mistyped = app.console(&operator(None), "delivery.events", json!({"table": "itmes"})).await.ok_json();
     assert_contains(mistyped["hint"].as_str().unwrap(), &["did you mean", "items`"]);
+    if engine == Engine::Postgres {
+        assert_the_pages_cover_every_capture(&app).await;
+    }
+}
+
+/// The key `7` has dead letters in the log, the outbox and a relay.
+async fn assert_the_pages_cover_every_capture(app: &App) {
+    let browser = signed_in(app, &operator(None)).await;
+    browser.press("Events").await;
+    browser.type_into("//input[@name = 'key']", "7\n").await;
+    browser.await_text(&["Clear"]).await;
+    browser.press("Look further back").await;
+    for table in ["public.items", "public.counters", "public.outbox"] {
+        await_element(&browser, "tbody tr", &[table, "Dead"]).await;
+    }
+
+    app.receiver.answer(|_| Answer::Hang);
+    app.db.run("INSERT INTO items VALUES (8, 1); INSERT INTO outbox (aggregate_id, payload) VALUES ('8', '{}')").await;
+    visit(&browser, app, "overview", &["hook is behind by 2 events, and its oldest unsent change is"]).await;
+    for (part, health) in [("Database log", "Behind"), ("Relay of", "Behind"), ("Outbox", "Has dead letters")] {
+        await_element(&browser, "article .title", &[part, health]).await;
+    }
+    assert_eq!(browser.page_errors().await, [""; 0]);
 }

@@ -1,14 +1,14 @@
-//! What every page shares: noticing a silent server or an expired token, and signing out.
+//! What every page shares: noticing a silent server, a database that is down or an expired token, and signing out.
 
 use serde_json::json;
 
-use super::{operator, project, signed_in, visit, write};
-use crate::support::Engine::Sqlite;
-use crate::support::{App, eventually};
+use super::{RULES, SCHEMA, operator, signed_in, visit, write};
+use crate::support::{App, Cluster, EMIT_ALL, Project, eventually};
 
 #[tokio::test]
 async fn a_page_notices_a_frozen_server_and_an_expired_token_and_signing_out_clears_it() {
-    let mut app = project(Sqlite).await.serve().await;
+    let mut cluster = Cluster::create().await;
+    let mut app = Project::on(&cluster, SCHEMA, &[EMIT_ALL, RULES].concat()).await.serve().await;
     let browser = signed_in(&app, &operator(Some("acme"))).await;
     browser.await_text(&["All is well"]).await;
     app.process.signal("STOP");
@@ -36,6 +36,13 @@ async fn a_page_notices_a_frozen_server_and_an_expired_token_and_signing_out_cle
     browser.type_into("//input[@name = 'token']", &format!("{}\n", App::sign(&operator(Some("other"))))).await;
     let shown = browser.await_text(&["stands for other"]).await;
     assert!(!shown.contains("prices"), "{shown}");
+
+    browser.await_text(&["All is well", "Healthy"]).await;
+    cluster.server.stop("INT");
+    let shown = browser.await_text(&["This page may be out of date.", "Out of date"]).await;
+    assert!(["All is well", "Healthy", "Live"].iter().all(|words| !shown.contains(words)), "{shown}");
+    cluster.start().await;
+    browser.await_text(&["All is well", "Live"]).await;
 
     let expired = App::sign(&json!({"sub": "olga", "exp": 1}));
     browser.evaluate(&format!("sessionStorage.setItem('afterword-console-token', '{expired}')")).await;

@@ -2,7 +2,8 @@
 
 use serde_json::json;
 
-use super::{add_note, operator, project, signed_in, visit, write};
+use super::{add_note, await_element, operator, project, signed_in, visit, write};
+use crate::conformance::captures::await_sink;
 use crate::support::Engine::{Postgres, Sqlite};
 use crate::support::{Answer, App, Browser, EMIT_ALL, Process, Project, eventually};
 
@@ -10,7 +11,7 @@ const MARKUP: &str = "<img src=x onerror=alert(1)><b>bold</b>";
 
 #[tokio::test]
 async fn an_operator_signs_in_finds_what_is_stuck_and_replays_it() {
-    let app = project(Postgres).await.with("sinks.hook.on-dead = 'block'").serve().await;
+    let mut app = project(Postgres).await.with("sinks.hook.on-dead = 'block'").serve().await;
     let browser = Browser::start().await;
     browser.open(&format!("{}/console", app.url)).await;
     browser.type_into("//input", "not a token\n").await;
@@ -23,6 +24,9 @@ async fn an_operator_signs_in_finds_what_is_stuck_and_replays_it() {
     write(&app, "acme", r#"notes(update: {id: "first", body: "later"})"#).await;
     add_note(&app, "acme", "second").await;
     browser.await_text(&["2 events died at hook", "2 failed"]).await;
+    let shown =
+        browser.await_text(&["1 event waiting behind dead letters", "Replay or discard the dead letters"]).await;
+    assert!(!shown.contains("concurrency"), "{shown}");
     browser.press("Events").await;
     browser.type_into("//input[@name = 'key']", "first\n").await;
     browser.await_text(&["Clear"]).await;
@@ -45,6 +49,23 @@ async fn an_operator_signs_in_finds_what_is_stuck_and_replays_it() {
     browser.press("Discard").await;
     browser.await_text(&["No dead letters"]).await;
     assert!(app.changes().await.is_empty());
+
+    let url = app.receiver.url.clone();
+    app.configure(&format!("sinks.picky = {{ type = 'webhook', url = '{url}', filter = 'op == \"delete\"' }}"));
+    assert!(app.reload().await);
+    await_sink(&app, "picky", |sink| sink["health"] == "healthy").await;
+    add_note(&app, "acme", "third").await;
+    app.await_delivery().await;
+    visit(&browser, &app, "event?row=4", &["Event 4", "Filtered out", "outside this sink's subscription"]).await;
+    visit(&browser, &app, "event?row=1", &["Event 1", "Before the sink", "before this sink was added"]).await;
+    for (state, key, rows) in [("Filtered out", "third", 1), ("Before the sink", "first", 3)] {
+        visit(&browser, &app, "events?sink=picky", &["Newest first", "first", "third"]).await;
+        browser.click(&format!("//select[@name = 'state']/option[. = '{state}']")).await;
+        browser.press("Search").await;
+        let has_rows = async || browser.evaluate("document.querySelectorAll('tbody tr').length").await == rows;
+        eventually(state, async || has_rows().await.then_some(())).await;
+        await_element(&browser, "tbody tr", &[key, state]).await;
+    }
     browser.press("Sign out").await;
     browser.await_text(&["Paste the token"]).await;
     assert_eq!(browser.page_errors().await, [""; 0]);
@@ -101,7 +122,8 @@ async fn masks_redactions_and_tenants_hold_on_the_pages() {
         *.*.card { encrypt: aes-256-gcm; key-ref: main; mask: last4; unmask-role: auditor }
         diaries { policy-actions: create; tenant-filter: none }";
     let settings = "encryption.keys.main = 'AQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQE='
-        sinks.hook.redact = ['mail']";
+        sinks.hook.redact = ['mail']
+        sinks.globex = { type = 'file', path = 'other.jsonl', tenant = 'other' }";
     let app = Project::new(Sqlite, schema, &[EMIT_ALL, rules].concat()).await.with(settings).serve().await;
     write(&app, "acme", r#"people(insert: {name: "Ann", card: "secret-1234", mail: "redacted@", pay: "secret"})"#)
         .await;
@@ -109,8 +131,11 @@ async fn masks_redactions_and_tenants_hold_on_the_pages() {
     write(&app, "other", r#"people(insert: {name: "secret"})"#).await;
     let renamed = r#"('main.persons', 'insert', '{"pay": "secret"}', 'acme')"#;
     app.db.run(&format!("INSERT INTO __outbox (aggregate, op, payload, tenant) VALUES {renamed}")).await;
+    assert_eq!(app.succeed(&["sinks", "pause", "globex"]), "paused globex\n");
     let browser = signed_in(&app, &operator(Some("acme"))).await;
     for (page, parts) in [
+        ("overview", ["All is well", "hook"]),
+        ("events", ["main.people", "hook"]),
         ("event?row=4", ["Event 4", "The payload is withheld"]),
         ("event?row=1", ["\"Ann\"", "••••1234"]),
         ("set?id=1", ["Change set 1", "••••1234"]),
@@ -119,7 +144,7 @@ async fn masks_redactions_and_tenants_hold_on_the_pages() {
         ("set?id=2", ["Not found", "no change set 2"]),
     ] {
         let shown = visit(&browser, &app, page, &parts).await;
-        assert!(!shown.contains("secret") && !shown.contains("aw1:"), "{shown}");
+        assert!(["secret", "aw1:", "globex"].iter().all(|text| !shown.contains(text)), "{shown}");
         assert!(page.starts_with("set") || !shown.contains("redacted@"), "{shown}");
     }
     let roles = ["operator", "auditor"];
@@ -203,6 +228,10 @@ async fn the_pages_follow_delivery_and_an_operator_pauses_resumes_and_retries() 
     browser.await_text(&["Delivered"]).await;
 
     visit(&browser, &app, "dead", &["1 event at hook", "HTTP 400"]).await;
+    app.await_delivery().await;
+    browser.press("Replay all").await;
+    browser.press("Replay").await;
+    browser.await_text(&["Replayed 0 events. Left out: 1 superseded by later events"]).await;
     app.receiver.answer(|_| Answer::Hang);
     app.succeed(&["events", "replay", "--dead", "--superseded"]);
     browser.await_text(&["No dead letters"]).await;

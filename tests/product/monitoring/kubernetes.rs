@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use regex::Regex;
 
 use crate::support::{
-    Engine, JWT_SECRET, Project, Server, WEBHOOK_SECRET, assert_contains, client, eventually, try_mutation,
+    Engine, JWT_SECRET, Project, Reply, Server, WEBHOOK_SECRET, assert_contains, client, eventually, try_mutation,
 };
 
 /// Stands in for the cluster: it mounts the secret, runs the two containers, and makes the manifest's probes.
@@ -55,4 +55,7 @@ async fn the_kubernetes_manifest_fits_its_configuration_and_its_probes_pass() {
     assert!(try_mutation(&client, &urls["api"], "orders(insert: {})").await);
     assert_eq!(project.receiver.await_accepted(1).await[0]["type"], "afterword.public.orders.insert");
     assert_eq!(client.get(format!("{}/metrics", urls["api"])).send().await.unwrap().status(), 404);
+    let metrics = Reply::fetch(client.get(format!("{}/metrics", urls["metrics"]))).await;
+    assert_eq!(metrics.status, 200);
+    assert_contains(&metrics.text, &["afterword_database_up 1", "afterword_backlog_events{sink="]);
 }

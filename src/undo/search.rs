@@ -16,6 +16,7 @@ use crate::error::{Code, Error, Result, excerpt};
 use crate::model::Table;
 use crate::model::system_tables::change_sets::sets::{CREATED_AT, ID, REQUESTER, STATE};
 use crate::model::system_tables::change_sets::{deltas, terms};
+use crate::problem::suggest;
 use crate::store::{LogSetQuery, Member, Visibility};
 use crate::value::{Json, Value};
 
@@ -59,12 +60,19 @@ fn visibility_filter(context: Context, ids: IdBounds) -> Result<Filter> {
 
 /// Returns the table that a user named. One that the caller may not know of gets the same error as an unknown one.
 pub fn find_table<'a>(context: Context<'a>, name: &str) -> Result<&'a Table> {
-    let caller = context.caller;
+    let Context { model, caller, .. } = context;
     let may_undo = |table: &Table| {
         table.log_deferral.as_ref().is_some_and(|it| caller.is_tenantless && caller.has_role(&it.undo_role))
     };
-    let table = context.model.find_table(name).filter(|table| can_see_table(context, table) || may_undo(table));
-    table.ok_or_else(|| Error::bad_input(format!("the caller has no table `{}`", excerpt(name))))
+    let may_know = |table: &&Table| can_see_table(context, table) || may_undo(table);
+    let table = [name, name.trim()].into_iter().find_map(|name| model.find_table(name).filter(may_know));
+    table.ok_or_else(|| {
+        // The names are compared as the user writes them, with or without the default schema.
+        let omitted = if name.contains('.') { String::new() } else { format!("{}.", model.default_schema) };
+        let known = model.tables.iter().filter(may_know).filter(|table| table.history_of.is_none());
+        let hint = suggest(name.trim(), known.map(|it| it.aggregate.strip_prefix(&omitted).unwrap_or(&it.aggregate)));
+        Error::bad_input(format!("the caller has no table `{}`: {hint}", excerpt(name)))
+    })
 }
 
 /// A selector, checked and translated for each kind of set.

@@ -7,9 +7,9 @@ use jsonwebtoken::jwk::Jwk;
 use jsonwebtoken::{Algorithm, EncodingKey, Header};
 use serde_json::{Value, json};
 
-use super::shop::{reviewer, shop};
+use super::shop::{RULES, reviewer, shop};
 use super::{operator, pluck, write};
-use crate::support::{App, Engine, Reply, assert_contains, client, eventually};
+use crate::support::{App, EMIT_ALL, Engine, Reply, assert_contains, client, eventually};
 
 on_every_database!(sets_are_found_in_bounded_steps, the_queue_is_paged_and_every_decision_is_kept);
 
@@ -29,7 +29,10 @@ async fn steps(app: &App, mut input: Value) -> Value {
 }
 
 async fn sets_are_found_in_bounded_steps(engine: Engine) {
-    let app = shop(engine).await.serve().await;
+    let project = shop(engine).await;
+    project.db.run("CREATE TABLE ledger (id {key}, org text)").await;
+    project.set_rules(&[EMIT_ALL, RULES, "ledger { policy-actions: read(treasury) }"].concat());
+    let app = project.serve().await;
     app.db.run("INSERT INTO orders VALUES (27, 'acme', 'placed', NULL, 1); INSERT INTO items VALUES (1, 'acme', 27), (2, 'acme', 27), (3, 'acme', 27)").await;
     app.as_user("dan", &["clerk"], "mutation { orders(delete: {id: 27}) }").await.data();
     for change in [r#"insert: {id: 5, card: "1111-2222"}"#, r#"update: {id: 5, card: "3333-2222", version: 1}"#] {
@@ -55,6 +58,7 @@ async fn sets_are_found_in_bounded_steps(engine: Engine) {
         (json!({"limit": 2, "state": "held"}), json!([["4", "2"], ["1"]])),
         (json!({"table": "orders", "key": "5"}), json!([["3", "2"]])),
         (json!({"table": "items"}), json!([["1"]])),
+        (json!({"table": " items "}), json!([["1"]])),
         (json!({"op": "delete"}), json!([["1"]])),
         (json!({"actor": "ann"}), json!([["3", "2"]])),
         (json!({"min_rows": 4}), json!([["1"]])),
@@ -63,6 +67,19 @@ async fn sets_are_found_in_bounded_steps(engine: Engine) {
         assert_eq!(steps(&app, selector.clone()).await, found, "{selector}");
     }
     assert_contains(&app.console(&reviewer(), "sets.list", json!({"before": "x"})).await.text, &["not a cursor"]);
+    for (table, hint) in [("ordres", "did you mean `orders`?"), ("{schema}.itmes", "did you mean `{schema}.items`?")] {
+        let answer = app.console(&reviewer(), "sets.list", json!({"table": app.db.expand_schema(table)})).await;
+        assert_contains(&answer.text, &[&app.db.expand_schema(hint)]);
+    }
+    // Only a treasurer may read the ledger.
+    for table in ["ledger", "ledgre", "x"] {
+        let answer = app.console(&reviewer(), "sets.list", json!({ "table": table })).await.text;
+        let hint = answer.split_once("`: use one of ").expect(&answer).1;
+        assert!(hint.contains("`refunds`") && !hint.contains("ledger") && !hint.contains("__"), "{answer}");
+    }
+    let treasurer = json!({"sub": "tom", "tenant_id": "acme", "roles": ["treasury"]});
+    let answer = app.console(&treasurer, "sets.list", json!({"table": "ledgre"})).await;
+    assert_contains(&answer.text, &["did you mean `ledger`?"]);
 
     let stranger = operator(Some("ACME"));
     assert_eq!(app.console(&stranger, "sets.list", json!({})).await.ok_json()["sets"], json!([]));

@@ -3,8 +3,6 @@
 use std::cmp::Reverse;
 use std::collections::HashSet;
 
-use percent_encoding::percent_decode_str;
-
 use super::Undo;
 use super::cursor::merge;
 use super::sets::{self, ChangeSet, IdBounds};
@@ -13,6 +11,7 @@ use crate::api::caller::Context;
 use crate::api::change_sets::{Detail, SetSelector};
 use crate::db::{Comparison, Filter, Fold, Page, RowSource, Sort, Transaction};
 use crate::error::{Code, Error, Result, excerpt};
+use crate::event::split_subject;
 use crate::model::Table;
 use crate::model::system_tables::change_sets::sets::{CREATED_AT, ID, REQUESTER, STATE};
 use crate::model::system_tables::change_sets::{deltas, terms};
@@ -168,13 +167,7 @@ impl<'a> Search<'a> {
 
 /// Matches the deltas of the row that has this subject.
 fn key_filter(table: &Table, subject: &str) -> Filter {
-    let values = match table.key.len() {
-        1 => vec![subject.to_owned()],
-        _ => subject.split(':').map(|it| percent_decode_str(it).decode_utf8_lossy().into_owned()).collect(),
-    };
-    if values.len() != table.key.len() {
-        return Filter::EVERYTHING.clone().negated();
-    }
+    let Some(values) = split_subject(subject, table.key.len()) else { return Filter::EVERYTHING.clone().negated() };
     let equals = |(&column, text): (&usize, String)| {
         let member = Some(table.columns[column].name.clone());
         Filter::Folded { column: deltas::KEY, member, fold: Fold::TrailingSpaces, text }

@@ -9,7 +9,6 @@ use super::system_tables::{HISTORY, HistoryColumn, SystemTables};
 use super::{Table, TableId, names};
 use crate::event::Op;
 use crate::problem::Problems;
-use crate::rules::TableName;
 use crate::value::Kind;
 
 pub struct HistoryRule {
@@ -44,32 +43,13 @@ pub(super) fn rule(
     let scope = table.guards.policy.as_ref().and_then(|policy| policy.row_scope.as_ref()).map(|(column, _)| *column);
     let is_imaged = |column: &usize| tracked.contains(column) || table.key.contains(column) || scope == Some(*column);
     let image_columns = table.all_columns.iter().copied().filter(is_imaged).collect();
-    let store = system_tables
-        .require_history(catalog, settings.history_table, history.span, problems)
-        .or_else(|| future_table(catalog, settings.history_table, system_tables))?;
+    let store = system_tables.require_history(catalog, settings.history_table, history.span, problems)?;
     Some(HistoryRule {
         ops: history.value.to_vec(),
         tracked,
         image_columns,
         table: store,
         retention: settings.history_retention,
-    })
-}
-
-/// Returns a stand-in for a history table that `migrate` has yet to create or to complete. `migrate` must already know
-/// which tables keep history, to choose their replica identity and their grants.
-fn future_table(catalog: &Catalog, named: Option<&TableName>, system_tables: &SystemTables) -> Option<catalog::Table> {
-    let (location, _) = system_tables.missing.iter().find(|(location, _)| {
-        let schema = named.and_then(|name| name.schema.as_ref());
-        schema.map_or(location.schema == catalog.default_schema, |name| name.matches(&location.schema))
-            && named.map_or(location.name == HISTORY.name, |name| name.table.matches(&location.name))
-    })?;
-    Some(catalog::Table {
-        schema: location.schema.clone(),
-        name: location.name.clone(),
-        columns: HISTORY.columns.iter().map(|column| catalog::Column::new(column.name, Kind::Text, "text")).collect(),
-        key: vec![0],
-        ..catalog::Table::default()
     })
 }
 

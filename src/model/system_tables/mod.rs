@@ -10,7 +10,7 @@ mod log_sets;
 mod stalls;
 mod validation;
 
-use super::catalog::{Catalog, Table};
+use super::catalog::{Catalog, Column, Table};
 use super::{names, settings};
 use crate::problem::{Problems, Span, quoted, suggest};
 use crate::rules::{Rules, Setting, TableName, UndoSetting};
@@ -218,6 +218,8 @@ impl SystemTables {
         }
     }
 
+    /// Returns the history table, or a stand-in for one that `migrate` has yet to create or to complete. `migrate` must
+    /// already know which tables keep history, to choose their replica identity and their grants.
     pub fn require_history(
         &mut self,
         catalog: &Catalog,
@@ -230,16 +232,25 @@ impl SystemTables {
             None => Location { schema: catalog.default_schema.clone(), name: HISTORY.name.to_owned(), span },
         };
         let seen = self.inspected.iter().find(|(seen, _)| seen.is_at(&location.schema, &location.name));
-        match seen.map(|(_, table)| table.clone()) {
+        let existing = match seen.map(|(_, table)| table.clone()) {
             None => self
                 .find(catalog, &location, &HISTORY, problems)
                 .inspect(|it| validation::check(catalog, it, &HISTORY, location.span, problems)),
             Some(Some(other)) if !looks_like(catalog, &other, &HISTORY) => {
                 problems.error(location.span, "this table is already another system table", "name another table");
-                None
+                return None;
             }
             Some(table) => table,
-        }
+        };
+        let is_missing = self.missing.iter().any(|(it, _)| it.is_at(&location.schema, &location.name));
+        let stand_in = || Table {
+            schema: location.schema,
+            name: location.name,
+            columns: HISTORY.columns.iter().map(|column| Column::new(column.name, Kind::Text, "text")).collect(),
+            key: vec![0],
+            ..Table::default()
+        };
+        existing.or(is_missing.then(stand_in))
     }
 
     pub fn outbox_place(&self) -> Option<&Location> {

@@ -1,5 +1,7 @@
 //! Behaviour specific to MySQL and MariaDB.
 
+mod certificates;
+
 use futures_util::future::join_all;
 use serde_json::json;
 

@@ -29,6 +29,21 @@ pub fn self_signed(directory: &Path, name: &str, common_name: &str) {
     openssl(directory, &format!("req -x509 {key} -days 2 -subj /CN={common_name} -keyout {name}.key -out {name}.crt"));
 }
 
+/// Makes `NAME.crt` in X.509 version 1, signed by `root.crt`, and `NAME.key`.
+pub fn version_1(directory: &Path, name: &str, common_name: &str) {
+    let output_of = |arguments: &[&str]| {
+        let output = std::process::Command::new("openssl").args(arguments).current_dir(directory).output().unwrap();
+        String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned()
+    };
+    // From 3.2 on, OpenSSL has to be told to leave out the extensions that make a certificate version 3.
+    let version = if output_of(&["req", "-help"]).contains("-x509v1") { "-x509v1" } else { "" };
+    let key = "-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes";
+    let issuer = "-CA root.crt -CAkey root.key -config /dev/null";
+    let files = format!("-keyout {name}.key -out {name}.crt");
+    openssl(directory, &format!("req {version} {key} {issuer} -days 2 -subj /CN={common_name} {files}"));
+    assert_contains(&output_of(&["x509", "-text", "-in", &format!("{name}.crt")]), &["Version: 1"]);
+}
+
 /// Fills in `USER`, `PASSWORD`, `HOST` and `NAME` from the project's own URL.
 fn like_own(project: &Project, template: &str) -> String {
     let own = url::Url::parse(&project.db.url).unwrap();

@@ -3,11 +3,12 @@
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use mysql_async::{Conn, DriverError, Opts, OptsBuilder, SslOpts};
+use mysql_async::{Conn, DriverError, Opts, OptsBuilder};
 
 use super::errors;
-use super::tls::{Tls, is_for_another_name};
+use super::tls::Tls;
 use crate::db::sql::connections::PingPolicy;
+use crate::db::sql::{Credentials, Login};
 use crate::db::url::{Options, ServerUrl, Style};
 use crate::error::{Error, Result};
 
@@ -29,8 +30,8 @@ pub struct Address {
     options: Opts,
     /// Whether to connect without TLS if the server does not support it.
     allows_plaintext: bool,
-    tls_for_any_name: Option<SslOpts>,
     connect_timeout: Duration,
+    pub credentials: Credentials,
     pub ping_policy: PingPolicy,
 }
 
@@ -45,8 +46,6 @@ impl Address {
         let builder = OptsBuilder::default()
             .ip_or_hostname(host.unwrap_or("localhost".into()))
             .tcp_port(port.unwrap_or(3306))
-            .user(options.text("user username"))
-            .pass(options.text("password"))
             .db_name(options.text("database dbname"))
             .ssl_opts(tls.options.filter(|_| socket.is_none()))
             .socket(socket)
@@ -58,8 +57,8 @@ impl Address {
         let address = Self {
             options: builder.into(),
             allows_plaintext: tls.is_optional,
-            tls_for_any_name: tls.for_any_name,
             connect_timeout: connect_timeout(&mut options, style)?.unwrap_or(CONNECT_TIMEOUT),
+            credentials: Credentials::new(options.text("user username").unwrap_or_default(), options.text("password")),
             ping_policy: PingPolicy::default(),
         };
         options.ignore(IGNORED);
@@ -69,14 +68,12 @@ impl Address {
     }
 
     pub async fn connect(&self) -> Result<Conn> {
-        let with_tls = |tls| Conn::new(OptsBuilder::from_opts(self.options.clone()).ssl_opts(tls));
+        let Login { user, password } = self.credentials.login();
+        let options = OptsBuilder::from_opts(self.options.clone()).user(Some(user)).pass(password);
         let connect = async {
-            match Conn::new(self.options.clone()).await {
+            match Conn::new(options.clone()).await {
                 Err(mysql_async::Error::Driver(DriverError::NoClientSslFlagFromServer)) if self.allows_plaintext => {
-                    with_tls(None).await
-                }
-                Err(error) if self.tls_for_any_name.is_some() && is_for_another_name(&error) => {
-                    with_tls(self.tls_for_any_name.clone()).await
+                    Conn::new(options.ssl_opts(None)).await
                 }
                 outcome => outcome,
             }

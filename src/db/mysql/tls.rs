@@ -1,11 +1,20 @@
 //! Configures TLS from the options of MySQL's own clients, and from those that other drivers have in their place.
+//!
+//! The driver uses OpenSSL, as MySQL's own clients do. With rustls it takes no custom verifier, and would refuse an X.509
+//! version 1 certificate, a self-signed one, and one that has the host only as its common name.
 
-use std::path::PathBuf;
+use std::path::Path;
 
 use anyhow::{Context, bail};
-use mysql_async::{ClientIdentity, IoError, SslOpts};
-use rustls::CertificateError::NotValidForNameContext;
+use mysql_async::{ClientIdentity, SslOpts};
+use openssl::pkcs12::Pkcs12;
+use openssl::pkey::PKey;
+use openssl::stack::Stack;
+use openssl::x509::X509;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
+use crate::db::certificates::read_pem;
 use crate::db::url::Options;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -65,8 +74,6 @@ pub struct Tls {
     /// `None` if TLS is disabled.
     pub options: Option<SslOpts>,
     pub is_optional: bool,
-    /// The options to connect with again, if the certificate is trusted but is for another name, and that is allowed.
-    pub for_any_name: Option<SslOpts>,
 }
 
 impl Tls {
@@ -75,14 +82,11 @@ impl Tls {
             "sslidentity sslpassword",
             "is not supported: give `ssl-cert` and an unencrypted `ssl-key`, in PEM",
         )?;
-        let read = |path: PathBuf| std::fs::read(&path).with_context(|| format!("cannot read {}", path.display()));
         let mut authority = options.path("ssl-ca sslrootcert serverSslCert");
         let mut identity = None;
         match (options.path("ssl-cert"), options.path("ssl-key")) {
             (None, None) => {}
-            (Some(certificate), Some(key)) => {
-                identity = Some(ClientIdentity::new(read(certificate)?.into(), read(key)?.into()));
-            }
+            (Some(certificate), Some(key)) => identity = Some(client_identity(&certificate, &key)?),
             // Prisma's `sslcert` is the authority.
             (Some(certificate), None) if authority.is_none() => authority = Some(certificate),
             _ => bail!("`ssl-cert` and `ssl-key` go together"),
@@ -90,29 +94,34 @@ impl Tls {
         let mode = mode(options)?.unwrap_or(if authority.is_some() { Mode::Verified } else { Mode::Preferred });
         // Anyone can get a certificate from a public authority for a name of their own.
         let allows_any_name = mode == Mode::VerifiedChain && authority.is_some();
-        let tls = SslOpts::default().with_client_identity(identity);
+        let tls = SslOpts::default().with_client_identity(identity).with_danger_skip_domain_validation(allows_any_name);
         let tls = match (mode, authority) {
             (Mode::Disabled, _) => None,
             (_, Some(authority)) => {
-                Some(tls.with_disable_built_in_roots(true).with_root_certs(vec![read(authority)?.into()]))
+                let roots = read_pem::<CertificateDer>(&authority)?.into_iter().map(|it| it.to_vec().into());
+                Some(tls.with_disable_built_in_roots(true).with_root_certs(roots.collect()))
             }
             (_, None) => Some(tls.with_danger_accept_invalid_certs(mode < Mode::VerifiedChain)),
         };
-        let for_any_name = tls.clone().filter(|_| allows_any_name).map(without_name_check);
-        Ok(Self { options: tls, is_optional: mode == Mode::Preferred, for_any_name })
+        Ok(Self { options: tls, is_optional: mode == Mode::Preferred })
     }
 }
 
-/// The driver skips the check only if rustls's message contains `NotValidForName`, which it does only by quoting the
-/// expected name. That name is also sent to the server, and a proxy may route by it, so the real one is tried first.
-fn without_name_check(options: SslOpts) -> SslOpts {
-    options.with_danger_skip_domain_validation(true).with_danger_tls_hostname_override(Some("NotValidForName"))
-}
-
-pub fn is_for_another_name(error: &mysql_async::Error) -> bool {
-    let mysql_async::Error::Io(IoError::Io(error)) = error else { return false };
-    let cause = error.get_ref().and_then(|cause| cause.downcast_ref());
-    matches!(cause, Some(rustls::Error::InvalidCertificate(NotValidForNameContext { .. })))
+/// The driver takes a client's certificate only as a PKCS #12 archive, which this makes in memory.
+fn client_identity(certificates: &Path, key: &Path) -> anyhow::Result<ClientIdentity> {
+    let chain = read_pem::<CertificateDer>(certificates)?;
+    let unreadable = || format!("cannot read an unencrypted key in PEM from {}", key.display());
+    let key = PrivateKeyDer::from_pem_file(key).with_context(unreadable)?;
+    let archive = || {
+        let mut issuers = Stack::new()?;
+        // The driver's TLS library sends the issuers in the reverse of the archive's order.
+        for issuer in chain[1..].iter().rev() {
+            issuers.push(X509::from_der(issuer)?)?;
+        }
+        let (own, key) = (X509::from_der(&chain[0])?, PKey::private_key_from_der(key.secret_der())?);
+        Pkcs12::builder().cert(&own).pkey(&key).ca(issuers).build2("")?.to_der()
+    };
+    Ok(ClientIdentity::new(archive().context("`ssl-cert` and `ssl-key` are damaged, or are no pair")?.into()))
 }
 
 /// Returns the strictest mode that any option asks for.

@@ -2,6 +2,7 @@
 
 mod clauses;
 pub mod connections;
+mod credentials;
 mod database;
 mod dialect;
 mod id_generator;
@@ -19,6 +20,7 @@ use crate::model::catalog::{Catalog, Column, Table};
 use crate::value::{Kind, Row, Value};
 
 pub use clauses::{Clauses, Index, IndexRanges, NewRows, Upsert};
+pub use credentials::{Credentials, Login};
 pub use database::SqlDatabase;
 pub use dialect::Dialect;
 pub use view_sources::SourceFinder;

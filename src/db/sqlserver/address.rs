@@ -1,27 +1,22 @@
 //! Reads the options of a SQL Server URL and opens connections to it, with verified TLS unless the URL says otherwise.
 
-use std::io;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use futures_util::future::select_ok;
-use socket2::{SockRef, TcpKeepalive};
 use tiberius::{AuthMethod, Config, EncryptionLevel};
 use tokio::io::DuplexStream;
-use tokio::net::{TcpStream, lookup_host};
+use tokio::net::TcpStream;
 use tokio_util::compat::{Compat, TokioAsyncWriteCompatExt};
 use tokio_util::either::Either;
 
-use super::errors;
 use super::tunnel::Tunnel;
+use super::{errors, socket};
 use crate::db::sql::connections::PingPolicy;
+use crate::db::sql::{Credentials, Login};
 use crate::db::url::{Options, ServerUrl, Style};
 use crate::error::{Error, Result};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-/// A server that has vanished is noticed after a minute.
-const KEEPALIVE: TcpKeepalive =
-    TcpKeepalive::new().with_time(Duration::from_secs(30)).with_interval(Duration::from_secs(5)).with_retries(6);
 
 /// Options that tune a client's own behaviour. Afterword always tries a host's addresses at once.
 const IGNORED: &str = "driver MultiSubnetFailover TransparentNetworkIPResolution MultipleActiveResultSets \
@@ -40,6 +35,7 @@ pub struct Address {
     connect_timeout: Duration,
     /// Replaces the user's default schema.
     pub schema: Option<String>,
+    pub credentials: Credentials,
     pub ping_policy: PingPolicy,
 }
 
@@ -52,7 +48,7 @@ impl Address {
             .refuse("odbc_connect", "is not supported: put the login, the host and the database in the URL itself")?;
         let (host, port) = host_and_port(&mut options)?;
         let user = options.text("user username uid");
-        let password = options.text("password pwd").unwrap_or_default();
+        let password = options.text("password pwd");
         let database = options.text("database databaseName dbname initial_catalog");
 
         let mut config = Config::new();
@@ -71,8 +67,17 @@ impl Address {
         options.finish()?;
         config.database(database.context("it names no database: end it with `/NAME`")?);
         let user = user.context("it names no login, and Windows authentication is not supported")?;
-        config.authentication(AuthMethod::sql_server(user, password));
-        Ok(Self { config, host, port, tunnel, connect_timeout, schema, ping_policy: PingPolicy::default() })
+        let credentials = Credentials::new(user, password);
+        Ok(Self {
+            config,
+            host,
+            port,
+            tunnel,
+            connect_timeout,
+            schema,
+            credentials,
+            ping_policy: PingPolicy::default(),
+        })
     }
 
     pub async fn connect(&self) -> Result<Client> {
@@ -93,7 +98,9 @@ impl Address {
         let mut config = self.config.clone();
         config.host(host);
         config.port(port);
-        let socket = open_socket(host, port).await?;
+        let Login { user, password } = self.credentials.login();
+        config.authentication(AuthMethod::sql_server(user, password.unwrap_or_default()));
+        let socket = socket::open(host, port).await?;
         let Some(tunnel) = &self.tunnel else {
             return Client::connect(config, Either::Left(socket).compat_write()).await;
         };
@@ -153,17 +160,4 @@ fn configure_tls(
         config.hostname_in_certificate(name);
     }
     Ok(None)
-}
-
-/// Tries all of the host's addresses at once. An availability group's listener has one in each subnet, and only that of
-/// the primary answers.
-async fn open_socket(host: &str, port: u16) -> io::Result<TcpStream> {
-    let attempts = Vec::from_iter(lookup_host((host, port)).await?.map(|it| Box::pin(TcpStream::connect(it))));
-    if attempts.is_empty() {
-        return Err(io::Error::other("the host has no address"));
-    }
-    let (socket, _) = select_ok(attempts).await?;
-    socket.set_nodelay(true)?;
-    SockRef::from(&socket).set_tcp_keepalive(&KEEPALIVE)?;
-    Ok(socket)
 }

@@ -16,6 +16,7 @@ mod output;
 mod privileges;
 mod rows;
 mod session;
+mod socket;
 mod tunnel;
 mod types;
 mod write;

@@ -90,6 +90,10 @@ impl Project {
         command.args(arguments).current_dir(self.directory.path()).env_remove("AFTERWORD_CONFIG");
         command.env("AFTERWORD_LOG", "trace").env("TMPDIR", self.directory.path());
         command.env("TZ", "America/St_Johns").env("TEST_VARIABLE", "from-the-environment");
+        // OpenSSL would parse all of the system's authorities in each process that connects to MySQL.
+        if let Ok(directory) = std::env::var("AFTERWORD_TEST_CERTIFICATES") {
+            command.env("SSL_CERT_FILE", format!("{directory}/other-ca.crt"));
+        }
         command
     }
 

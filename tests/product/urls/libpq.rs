@@ -3,7 +3,7 @@
 use std::fs::Permissions;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 
-use super::{check, openssl, self_signed};
+use super::{check, self_signed, version_1};
 use crate::log::{ITEMS, LOG_ALL};
 use crate::support::{Cluster, Project, assert_contains};
 
@@ -89,24 +89,8 @@ async fn the_tls_that_libpq_accepts_connects_and_no_other() {
     for (name, common_name) in [("self", "localhost"), ("twin", "localhost"), ("root", "root"), ("impostor", "root")] {
         self_signed(&directory, name, common_name);
     }
-    for (name, common_name) in [("old", "localhost"), ("client", "app")] {
-        let key = "-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes";
-        // From 3.2 on, OpenSSL has to be told to leave out the extensions that make a certificate version 3.
-        let help = std::process::Command::new("openssl").args(["req", "-help"]).output().unwrap();
-        let version = if String::from_utf8_lossy(&[help.stdout, help.stderr].concat()).contains("-x509v1") {
-            "-x509v1"
-        } else {
-            ""
-        };
-        let issuer = "-CA root.crt -CAkey root.key -config /dev/null";
-        openssl(
-            &directory,
-            &format!("req {version} {key} {issuer} -days 2 -subj /CN={common_name} -keyout {name}.key -out {name}.crt"),
-        );
-    }
-    let text =
-        std::process::Command::new("openssl").args(["x509", "-text", "-in"]).arg(directory.join("old.crt")).output();
-    assert_contains(&String::from_utf8_lossy(&text.unwrap().stdout), &["Version: 1"]);
+    version_1(&directory, "old", "localhost");
+    version_1(&directory, "client", "app");
 
     let version_1 = SELF_SIGNED.replace("self", "old") + " -c ssl_ca_file=../root.crt";
     // Each case has a host, options, and the words of its refusal if it is refused.

@@ -137,17 +137,15 @@ impl Config {
         })
     }
 
-    /// Returns the name of the first changed setting that cannot be reloaded without a restart.
+    /// Returns the name of the first changed setting that cannot be reloaded without a restart. It does not compare the
+    /// URLs' texts, whose credentials may change.
     pub fn change_needing_restart(&self, other: &Self) -> Option<&'static str> {
-        let [ours, theirs] =
-            [self, other].map(|it| it.database.as_ref().map(|it| (it.url.value.expose_secret(), it.pool)));
-        let [our_log, their_log] = [&self.log, &other.log].map(|it| {
-            let urls = [&it.url, &it.state_url].map(|url| url.as_ref().map(|it| it.value.expose_secret()));
-            (&it.slot, &it.publication, urls)
-        });
+        let [our_pool, their_pool] = [self, other].map(|it| it.database.as_ref().map(|it| it.pool));
+        let [our_log, their_log] =
+            [&self.log, &other.log].map(|it| (&it.slot, &it.publication, it.url.is_some(), it.state_url.is_some()));
         let parts = [
             ("`name`", self.name != other.name),
-            ("[database]", ours != theirs),
+            ("`pool` in [database]", our_pool != their_pool),
             ("[server]", self.server != other.server),
             ("the slot, the publication or a URL in [log]", our_log != their_log),
         ];

@@ -5,8 +5,11 @@ use std::path::PathBuf;
 
 use async_trait::async_trait;
 
+use super::sql::Credentials;
 use crate::error::{Error, Result};
+use crate::model::catalog::Table;
 use crate::model::privileges::{Needs, Reason, TableNeed, TablePrivilege};
+use crate::problem::quoted;
 
 /// None of these methods changes anything in the database.
 #[async_trait]
@@ -15,12 +18,24 @@ pub trait Privileges: Send + Sync {
     async fn grants(&self, needs: &Needs) -> Result<Vec<Grant>>;
     /// Returns the connected role as a GRANT names it, or `None` if the database has no roles.
     async fn own_grantee(&self) -> Result<Option<String>>;
+    /// Returns what the connected role logs in with, or `None` if the database has no roles.
+    fn credentials(&self) -> Option<&Credentials>;
     /// Returns a role that the user has typed as a GRANT names it, or `None` if the database has no roles.
     fn grantee(&self, typed: &str) -> Result<Option<String>>;
 
     /// Looks for a table that is not in the catalog. The default is for a catalog that lists every table.
     async fn find_unlisted(&self, _schema: &str, _name: &str) -> Result<Existence> {
         Ok(Existence::Absent)
+    }
+
+    /// Returns the names of the schema's tables that the catalog may hide from the role, as far as it can find them out.
+    async fn unlisted_tables(&self, _schema: &str) -> Result<Vec<String>> {
+        Ok(Vec::new())
+    }
+
+    /// Returns the statements that let a role read the schema's later tables, where that takes more than a GRANT.
+    async fn default_privileges(&self, _schema: &str, _grantee: &str) -> Result<Vec<String>> {
+        Ok(Vec::new())
     }
 
     /// Returns a statement that makes the following grants fail if their role does not exist, where one is needed.
@@ -142,6 +157,30 @@ impl<'a> ObjectGrants<'a> {
         let on = if self.object.sql.is_empty() { "" } else { " ON " };
         format!("GRANT {}{on}{} TO {grantee};", self.privileges(), self.object.sql)
     }
+}
+
+/// Returns the advice to run the grants that the connected role lacks for these needs.
+pub async fn suggest_grants(privileges: &dyn Privileges, needs: impl IntoIterator<Item = TableNeed>) -> Result<String> {
+    let mut grants = privileges.grants(&Needs::of_tables(needs)).await?;
+    // Grants on single columns can meet a need, and still hide the other columns.
+    if grants.iter().any(|grant| !grant.is_held) {
+        grants.retain(|grant| !grant.is_held);
+    }
+    let grantee = privileges.own_grantee().await?.unwrap_or_default();
+    let statements = Vec::from_iter(ObjectGrants::group(&grants).iter().map(|it| it.statement(&grantee)));
+    Ok(format!("run `{}`", statements.join(" ")))
+}
+
+/// Returns the message and the suggested fix for tables that a wildcard would capture if the role could use them.
+pub async fn explain_left_out(privileges: &dyn Privileges, tables: &[&Table]) -> Result<(String, String)> {
+    let reason = Reason::expected("capturing it");
+    let needs = tables.iter().map(|table| TableNeed::new(&table.schema, &table.name, TablePrivilege::Select, reason));
+    let fix = suggest_grants(privileges, Vec::from_iter(needs)).await?;
+    let names = quoted(tables.iter().map(|table| table.full_name()));
+    Ok((
+        format!("no change of {names} is captured, since the role may not use it"),
+        format!("{fix}; or, to leave a table out on purpose, give it `capture: none; visibility: hidden`"),
+    ))
 }
 
 /// Returns a role's name, or a part of it, without the `quotes` that may enclose it as they would in SQL.

@@ -31,7 +31,7 @@ pub struct Connections {
     pub state: Option<Arc<dyn Store>>,
 }
 
-fn open_or_report<T>(
+pub fn open_or_report<T>(
     name: &str,
     url: &Spanned<SecretString>,
     problems: &mut Problems,

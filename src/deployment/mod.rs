@@ -1,6 +1,7 @@
 //! Loads a deployment: the configuration and rules files, checked against the database. Collects all problems found.
 
 mod connections;
+mod credentials;
 mod epochs;
 mod files;
 mod former_outboxes;
@@ -247,6 +248,9 @@ impl Deployment {
         let role = Role::new(&*database, &catalog, config.database.as_ref().map_or(config.log.span, |it| it.url.span));
         let state_span = config.log.state_url.as_ref().map_or(config.log.span, |url| url.span);
         role.explain_named_tables(rules, problems).await?;
+        if reason == LoadReason::Check || reason.is_serving() {
+            role.report_left_out_tables(rules, problems).await?;
+        }
         if reason == LoadReason::Check {
             let needs = privileges::needs(&files, &catalog, &model, &system_tables, any_log.as_deref()).await?;
             role.check(&needs, problems).await?;
@@ -414,6 +418,9 @@ impl Deployment {
             bail!("a change of {part} takes a restart");
         }
         let files = Arc::new(Files { is_reloaded: true, ..files });
+        if problems.error_count() == 0 {
+            self.switch_credentials(&files, problems).await?;
+        }
         let new = Self::assemble(files, self.connections.clone(), LoadReason::Sighup, Some(self), problems).await?;
         let outbox = |it: &Self| it.model.outbox.as_ref().map(|table| table.full_name());
         if outbox(self).is_some() && outbox(self) != outbox(&new) && problems.error_count() == 0 {

@@ -1,14 +1,14 @@
 //! Compares what `serve` needs with what the database's role may do, and tells a missing grant from a missing table.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use secrecy::ExposeSecret;
 
 use super::{Deployment, Files};
 use crate::config::Config;
-use crate::db::privileges::{Existence, Grant, ObjectGrants, Privileges};
+use crate::db::privileges::{Existence, Grant, ObjectGrants, Privileges, explain_left_out, suggest_grants};
 use crate::error::{Error, Result};
-use crate::model::catalog::Catalog;
+use crate::model::catalog::{Catalog, Table};
 use crate::model::privileges::{Necessity, Needs, Reason, TableNeed, TablePrivilege};
 use crate::model::system_tables::{MissingObject, RELAYS, RelayObject, SystemTables};
 use crate::model::{self, Model};
@@ -39,6 +39,7 @@ pub(super) async fn needs(
         None => Vec::new(),
     };
     let mut needs = Needs::of_user_tables(model, rules, config.server.graphql, &cascade_tables);
+    needs.add_schemas(catalog, model, rules);
     needs.tables.extend(Needs::of_system_tables(system_tables, catalog, model).tables);
     Ok(needs)
 }
@@ -52,7 +53,8 @@ impl<'a> Role<'a> {
     pub async fn check(&self, needs: &Needs, problems: &mut Problems) -> Result<()> {
         let mut needs = needs.clone();
         needs.tables.retain(|need| self.is_listed(&need.schema, &need.name));
-        let grants = self.missing_grants(&needs).await?;
+        let mut grants = self.privileges.grants(&needs).await?;
+        grants.retain(|grant| !grant.is_held);
         let is_required = |grant: &&Grant| grant.reason.necessity == Necessity::Required;
         let required = Vec::from_iter(grants.iter().filter(is_required));
         let is_only_expected = |grant: &&Grant| {
@@ -110,7 +112,11 @@ impl<'a> Role<'a> {
             };
             let is_hidden = rules.hides_by_name(&catalog.default_schema, schema, name);
             let privilege = if is_hidden { TablePrivilege::List } else { TablePrivilege::Select };
-            let fix = self.fix([TableNeed::new(schema, name, privilege, Reason::required("this rule"))]).await?;
+            let fix = suggest_grants(
+                self.privileges,
+                [TableNeed::new(schema, name, privilege, Reason::required("this rule"))],
+            )
+            .await?;
             problems.restate(span, |message, hint| match existence {
                 Existence::Unknown => (
                     format!("{message}: `{schema}.{name}` {MISSING_OR_DENIED}"),
@@ -118,6 +124,29 @@ impl<'a> Role<'a> {
                 ),
                 _ => (format!("`{schema}.{name}` exists, but the role may not use it"), fix.clone()),
             });
+        }
+        Ok(())
+    }
+
+    /// Warns of the tables that a wildcard would capture if the role could use them. That may be the role's purpose, so
+    /// it is no error.
+    pub async fn report_left_out_tables(&self, rules: &Rules, problems: &mut Problems) -> Result<()> {
+        let catalog = self.catalog;
+        let mut unlisted = Vec::new();
+        for schema in catalog.schemas.iter().filter(|schema| !model::log_wildcards(catalog, rules, schema).is_empty()) {
+            let names = self.privileges.unlisted_tables(schema).await?;
+            let names = names.iter().filter(|name| catalog.table(schema, name).is_none());
+            unlisted.extend(names.map(|name| Table::unlisted(schema, name)));
+        }
+        let mut by_rule = BTreeMap::<_, Vec<_>>::new();
+        for table in catalog.tables.iter().chain(&unlisted) {
+            if let Some(span) = model::unapplied_capture(catalog, rules, table) {
+                by_rule.entry(span).or_default().push(table);
+            }
+        }
+        for (span, tables) in by_rule {
+            let (message, hint) = explain_left_out(self.privileges, &tables).await?;
+            problems.warn(span, message, hint);
         }
         Ok(())
     }
@@ -145,7 +174,8 @@ impl<'a> Role<'a> {
                 continue;
             }
             let needs = Needs::of_system_tables(system_tables, self.catalog, model).tables;
-            let fix = self.fix(needs.into_iter().filter(|need| need.schema == *schema && need.name == *name)).await?;
+            let needs = needs.into_iter().filter(|need| need.schema == *schema && need.name == *name);
+            let fix = suggest_grants(self.privileges, needs).await?;
             let report = if gap.is_optional() { Problems::warn } else { Problems::error };
             let (message, hint) = match existence {
                 Existence::Unknown => (
@@ -167,22 +197,6 @@ impl<'a> Role<'a> {
 
     fn is_listed(&self, schema: &str, name: &str) -> bool {
         self.catalog.table(schema, name).is_some_and(|table| !table.columns.is_empty())
-    }
-
-    async fn missing_grants(&self, needs: &Needs) -> Result<Vec<Grant>> {
-        Ok(self.privileges.grants(needs).await?.into_iter().filter(|grant| !grant.is_held).collect())
-    }
-
-    /// Returns the advice to run the grants that these needs lack.
-    async fn fix(&self, needs: impl IntoIterator<Item = TableNeed>) -> Result<String> {
-        let needs = Needs::of_tables(needs);
-        let mut grants = self.missing_grants(&needs).await?;
-        // Grants on single columns can meet a need, and still hide the other columns.
-        if grants.is_empty() {
-            grants = self.privileges.grants(&needs).await?;
-        }
-        let grantee = self.privileges.own_grantee().await?.unwrap_or_default();
-        Ok(run(&Vec::from_iter(ObjectGrants::group(&grants).iter().map(|it| it.statement(&grantee))).join(" ")))
     }
 }
 
@@ -243,6 +257,9 @@ async fn statements(privileges: &dyn Privileges, needs: &Needs, grantee: &str) -
     let comment = |it: &ObjectGrants| format!("-- Optional, for {}: {}", it.purposes(), it.statement(grantee));
     let mut statements = Vec::from_iter(privileges.before_grants().await?.map(str::to_owned));
     statements.extend(ObjectGrants::group(needed.iter().copied()).iter().map(|it| it.statement(grantee)));
+    for need in needs.schemas.iter().filter(|need| need.is_covered) {
+        statements.extend(privileges.default_privileges(&need.schema, grantee).await?);
+    }
     statements.extend(ObjectGrants::group(optional).iter().map(|it| without_controls(&comment(it))));
     Ok(statements)
 }

@@ -10,7 +10,8 @@ use super::settings::Settings;
 use super::{Table, TableId};
 use crate::problem::{ErrorScope, Problems, Span, Spanned};
 use crate::rules::{
-    AuditValue, Guard, HoldRule, Name, Permission, RelayField, RelaySetting, Setting, TenantFilter, UndoSetting,
+    AuditValue, Capture, Guard, HoldRule, Name, Permission, RelayField, RelaySetting, Setting, TenantFilter,
+    UndoSetting,
 };
 
 /// A setting that a rule gives to a table, or to one of its columns.
@@ -25,6 +26,8 @@ pub struct Declaration<'a> {
 enum Requirement<'a> {
     NotRelayed,
     NotView,
+    /// The table does not have `capture: none`.
+    Captured,
     /// The table has a primary key, so the API can update and delete its rows.
     PrimaryKey,
     Events,
@@ -56,15 +59,15 @@ enum Requirement<'a> {
 fn requirements(setting: &Setting) -> (&'static str, Vec<Requirement<'_>>) {
     use Requirement::*;
     match setting {
-        Setting::EmitEvents(_) => ("emit-events", vec![NotRelayed, NotView]),
+        Setting::EmitEvents(_) => ("emit-events", vec![NotRelayed, NotView, Captured]),
         Setting::EventPayload(_) => ("event-payload", vec![NotRelayed, NotView, Events]),
         Setting::EventPrevious => ("event-previous", vec![NotRelayed, NotView, Events]),
         Setting::EventType(_) => ("event-type", vec![NotRelayed, NotView, Events]),
         Setting::EventFields(_) => ("event-fields", vec![NotRelayed, NotView, Events]),
         Setting::EventKey(names) => ("event-key", vec![NotRelayed, NotView, Events, EventKey(names)]),
         Setting::NoOp => ("event-sink", vec![NotRelayed, NotView, Events, Outbox]),
-        Setting::CaptureLog(true) => ("capture", vec![NotRelayed, NotView, Recorded]),
-        Setting::CaptureLog(false) => ("capture", vec![NotRelayed]),
+        Setting::Capture(Capture::Log) => ("capture", vec![NotRelayed, NotView, Recorded]),
+        Setting::Capture(Capture::Api | Capture::None) => ("capture", vec![NotRelayed]),
         Setting::Relaying(RelaySetting::Mode(_)) => ("relay", vec![NotView]),
         Setting::Relaying(RelaySetting::Column(part, _)) => (relay_key(*part), vec![NotView]),
         Setting::Relaying(RelaySetting::Deletes) => ("relay-done", vec![NotView, Polled]),
@@ -97,19 +100,19 @@ fn requirements(setting: &Setting) -> (&'static str, Vec<Requirement<'_>>) {
             Guard::Mask(_) => ("mask", vec![NotRelayed]),
             Guard::UnmaskRole(_) => ("unmask-role", vec![NotRelayed]),
         },
-        Setting::History(_) => ("history", vec![NotRelayed, NotView]),
+        Setting::History(_) => ("history", vec![NotRelayed, NotView, Captured]),
         Setting::HistoryColumns(_) => ("history-columns", vec![NotRelayed, NotView, History]),
         Setting::HistoryRetention(_) => ("history-retention", vec![NotRelayed, NotView, History]),
         Setting::HistoryTable(_) => ("history-table", vec![NotRelayed, NotView, History]),
         Setting::Deferring(deferring) => match deferring {
-            UndoSetting::Enabled => ("deferrable", vec![NotRelayed, NotView]),
+            UndoSetting::Enabled => ("deferrable", vec![NotRelayed, NotView, Captured]),
             UndoSetting::Window(_) => ("undo-window", vec![NotRelayed, NotView, Deferrable]),
             UndoSetting::Stack => ("undo-stack", vec![NotRelayed, NotView, Deferrable]),
             UndoSetting::Conflicts(_) => ("undo-conflicts", vec![NotRelayed, NotView, Deferrable]),
             UndoSetting::Compare(_) => ("undo-compare", vec![NotRelayed, NotView, Deferrable]),
             UndoSetting::UndoRole(_) => ("undo-role", vec![NotRelayed, NotView, Deferrable]),
             UndoSetting::HoldOver(_) => ("hold-over", vec![NotRelayed, NotView, Deferrable]),
-            UndoSetting::Hold(_) => ("hold-events", vec![NotRelayed, NotView]),
+            UndoSetting::Hold(_) => ("hold-events", vec![NotRelayed, NotView, Captured]),
             UndoSetting::ApproverRole(_) => ("approver-role", vec![NotRelayed, NotView, Deferrable, Reviews]),
             UndoSetting::SelfApprove(_) => ("self-approve", vec![NotRelayed, NotView, Deferrable, Reviews]),
         },
@@ -156,6 +159,7 @@ impl Target<'_> {
                     || column.is_some() && matches!(declaration.setting.value, Setting::Hidden(false))
             }
             Requirement::NotView => !table.is_view,
+            Requirement::Captured => !settings.is_uncaptured,
             Requirement::PrimaryKey => !table.key.is_empty(),
             Requirement::Events => settings.emit.is_some(),
             Requirement::History => settings.history.is_some(),
@@ -198,6 +202,7 @@ impl Requirement<'_> {
                 "its rows are sent as they are, and it is not in the API: use the `relay-*` keys, or a subscription",
             ),
             Self::NotView => ("is a view", "set the key on the table behind the view"),
+            Self::Captured => ("has `capture: none`", "drop that, or this key"),
             Self::PrimaryKey => ("has no primary key to update or delete by", "add one, or leave it out of this rule"),
             Self::Events => ("emits no events", "add `emit-events`, or drop this key"),
             Self::History => ("keeps no history", "add `history`, or drop this key"),

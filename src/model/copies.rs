@@ -31,10 +31,8 @@ fn selector_for<'a>(
     default_schema: &str,
     (schema, table): (&str, &str),
 ) -> Option<&'a TableSelector> {
-    rules.table_selectors().find(|it| {
-        let is_in_schema = it.schema.as_ref().map_or(schema == default_schema, |name| name.matches(schema));
-        is_in_schema && !it.table.is_wildcard() && it.table.matches(table)
-    })
+    let mut selectors = rules.table_selectors();
+    selectors.find(|it| it.matches_schema(default_schema, schema) && !it.table.is_wildcard() && it.table.matches(table))
 }
 
 /// Returns whether this is an online schema tool's working table. Wildcard rules skip such a table, because it may

@@ -28,6 +28,27 @@ impl Table {
     }
 }
 
+/// Returns the catalog positions of the other tables that inheritance connects, at any distance, to those in `is_given`.
+pub(super) fn relatives(catalog: &Catalog, is_given: &[bool]) -> Vec<usize> {
+    let mut is_connected = is_given.to_vec();
+    let mut found = Vec::new();
+    loop {
+        let count = found.len();
+        for (child, table) in catalog.tables.iter().enumerate() {
+            for &parent in &table.inherits {
+                if is_connected[child] != is_connected[parent] {
+                    let new = if is_connected[child] { parent } else { child };
+                    is_connected[new] = true;
+                    found.push(new);
+                }
+            }
+        }
+        if found.len() == count {
+            return found;
+        }
+    }
+}
+
 /// Copies declarations between parent and child tables, so that each table validates them like its own.
 pub(super) fn share_settings(catalog: &Catalog, settings: &mut [Settings]) {
     let mut pairs = Vec::new();

@@ -10,6 +10,7 @@ mod foreign_keys;
 mod generated;
 mod guards;
 mod history;
+mod inaccessible;
 mod inheritance;
 mod key_fields;
 mod names;
@@ -44,6 +45,7 @@ pub use deferral::{Deferral, UnrecordedCascade};
 pub use events::{EventRule, Field};
 pub use guards::{Encrypted, Guards, Policy};
 pub use history::HistoryRule;
+pub use inaccessible::{log_wildcards, unapplied_capture};
 pub use inheritance::Strictness;
 pub use key_fields::KeyFields;
 pub use settings::takes_rules;
@@ -289,7 +291,18 @@ impl Model {
         };
         let mut tables = vec![catalog::Table { inherits: (1..=ancestors.len()).collect(), ..raw.clone() }];
         tables.extend(ancestors.iter().map(standalone));
-        let catalog = Catalog {
+        let catalog = self.catalog_of(tables);
+        let is_system_table = |it: &_| system_tables::looks_like_system_table(&catalog, it);
+        let ignored = &mut Problems::default();
+        let settings = settings::apply(&catalog, rules, &is_system_table, ignored);
+        let mut table = build_table(0, &catalog, raw, &settings[0], keyrings, ignored);
+        table.set_undo_rule(deferral::rule(&table, &settings[0], ignored));
+        table
+    }
+
+    /// Returns a catalog of this database that has only the given tables.
+    fn catalog_of(&self, tables: Vec<catalog::Table>) -> Catalog {
+        Catalog {
             engine: self.engine,
             name: self.database.clone(),
             default_schema: self.default_schema.clone(),
@@ -299,13 +312,7 @@ impl Model {
             has_partial_indexes: false,
             has_booleans: true,
             tables,
-        };
-        let is_system_table = |it: &_| system_tables::looks_like_system_table(&catalog, it);
-        let ignored = &mut Problems::default();
-        let settings = settings::apply(&catalog, rules, &is_system_table, ignored);
-        let mut table = build_table(0, &catalog, raw, &settings[0], keyrings, ignored);
-        table.set_undo_rule(deferral::rule(&table, &settings[0], ignored));
-        table
+        }
     }
 
     /// Returns the table whose history `table` shows, if `table` is a history view.
@@ -358,10 +365,11 @@ impl Model {
         inheritance::reconcile(&mut tables, &by_table, problems);
         for table in &mut tables {
             generated::deny_reads(table);
+            inaccessible::leave_out_undecided(table, by_table[table.id], catalog, rules, problems);
         }
         tenants::follow_keys(&mut tables, &fks, &by_table, problems);
         views::trace_base_tables(&mut tables, catalog, &ids);
-        views::leave_out_unguarded(&mut tables, &by_table, rules.first_tenant_filter(), problems);
+        views::leave_out_unguarded(&mut tables, &by_table, catalog, rules, problems);
         if let Some(span) = rules.first_tenant_filter() {
             tenants::leave_out_undecided(&mut tables, &by_table, span, problems);
         }

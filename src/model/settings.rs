@@ -5,11 +5,12 @@ use std::mem::discriminant;
 use super::applicability::Declaration;
 use super::catalog::{Catalog, Table};
 use super::guards::DeclaredGuard;
-use super::{copies, generated, inheritance, names};
+use super::{copies, generated, inaccessible, inheritance, names};
 use crate::event::Op;
 use crate::problem::{ErrorScope, Problems, Span, Spanned, suggest};
 use crate::rules::{
-    Name, PayloadMode, RelaySetting, Rules, Selector, Setting, TableName, TableSelector, TenantFilter, UndoSetting,
+    Capture, Name, PayloadMode, RelaySetting, Rules, Selector, Setting, TableName, TableSelector, TenantFilter,
+    UndoSetting,
 };
 
 #[derive(Clone)]
@@ -24,6 +25,8 @@ pub struct Settings<'a> {
     pub event_key: Option<Spanned<&'a [Name]>>,
     /// The `capture: log` declaration.
     pub logged: Option<Span>,
+    /// The table has `capture: none`.
+    pub is_uncaptured: bool,
     pub relaying: Vec<Spanned<&'a RelaySetting>>,
     pub tenant: Option<Spanned<&'a TenantFilter>>,
     pub guards: Vec<DeclaredGuard<'a>>,
@@ -94,8 +97,14 @@ pub fn apply<'a>(
             }
         }
     }
-    // Reset a relayed table's other settings: wildcard rules are meant for the user's data, not for an outbox.
+    // PostgreSQL lets a role read a table's rows through its ancestors, so its guards count without any privilege on it.
+    for position in inheritance::relatives(catalog, &is_selectable) {
+        let is_guard = |it: &Setting| matches!(it, Setting::Guard(_) | Setting::TenantFilter(_) | Setting::Hidden(_));
+        all[position] = as_if_accessible(catalog, rules, &catalog.tables[position], is_guard);
+    }
     for (settings, table) in all.iter_mut().zip(&catalog.tables) {
+        settings.heed_capture_none();
+        // Reset a relayed table's other settings: wildcard rules are meant for the user's data, not for an outbox.
         if settings.relaying.iter().any(|it| matches!(it.value, RelaySetting::Mode(_))) {
             *settings = Settings {
                 declarations: std::mem::take(&mut settings.declarations),
@@ -120,6 +129,30 @@ pub fn apply<'a>(
     all
 }
 
+/// Returns the settings that a table would have if the role could use it, of those that `is_wanted`. Reports nothing.
+pub fn as_if_accessible<'a>(
+    catalog: &Catalog,
+    rules: &'a Rules,
+    table: &Table,
+    is_wanted: impl Fn(&Setting) -> bool,
+) -> Settings<'a> {
+    let mut settings = Settings { hidden_columns: vec![None; table.columns.len()], ..defaults(rules) };
+    for (selector, setting) in rules.table_settings() {
+        if !is_wanted(&setting.value) || !inaccessible::may_select(&catalog.default_schema, selector, table) {
+            continue;
+        }
+        let Some(name) = &selector.column else {
+            settings.set(setting, None);
+            continue;
+        };
+        for (column, _) in table.column_names().enumerate().filter(|(_, it)| name.matches(it)) {
+            settings.set(setting, Some(column));
+        }
+    }
+    settings.heed_capture_none();
+    settings
+}
+
 fn defaults(rules: &Rules) -> Settings<'_> {
     let mut settings = Settings {
         declarations: Vec::new(),
@@ -130,6 +163,7 @@ fn defaults(rules: &Rules) -> Settings<'_> {
         event_fields: None,
         event_key: None,
         logged: None,
+        is_uncaptured: false,
         relaying: Vec::new(),
         tenant: None,
         guards: Vec::new(),
@@ -222,6 +256,14 @@ impl<'a> Settings<'a> {
         listed.chain(deferred).chain(self.relaying.iter().map(|it| it.span)).next()
     }
 
+    /// Call once every rule is applied, since a later `capture` overrides `none`.
+    fn heed_capture_none(&mut self) {
+        if self.is_uncaptured {
+            (self.emit, self.history, self.previous) = (None, None, None);
+            self.deferring.clear();
+        }
+    }
+
     fn set(&mut self, setting: &'a Spanned<Setting>, column: Option<usize>) {
         let span = setting.span;
         match &setting.value {
@@ -231,7 +273,10 @@ impl<'a> Settings<'a> {
             Setting::EventType(types) => self.event_types = types,
             Setting::EventFields(fields) => self.event_fields = Some(Spanned { value: fields, span }),
             Setting::EventKey(names) => self.event_key = Some(Spanned { value: names, span }),
-            Setting::CaptureLog(is_logged) => self.logged = is_logged.then_some(span),
+            Setting::Capture(capture) => {
+                self.logged = (*capture == Capture::Log).then_some(span);
+                self.is_uncaptured = *capture == Capture::None;
+            }
             Setting::Relaying(value) => self.relaying.push(Spanned { value, span }),
             Setting::TenantFilter(value) => self.tenant = Some(Spanned { value, span }),
             Setting::Hidden(is_hidden) => match column {
@@ -300,9 +345,12 @@ fn select(
         }
     }
     // New projects start with a `*` rule, so do not warn about it in a database that has no tables yet.
-    let is_catch_all =
-        selector.table.text == "*" && selector.has.is_empty() && selector.schema.iter().all(Name::is_wildcard);
-    if selected.is_empty() && !(is_catch_all && named.is_empty()) {
+    let is_catch_all = selector.covers_schemas() && selector.schema.iter().all(Name::is_wildcard);
+    let matches_inaccessible = || {
+        let mut tables = catalog.tables.iter().filter(|table| table.is_inaccessible && !is_system_table(table));
+        !selector.names_one_table() && tables.any(|it| inaccessible::may_select(&catalog.default_schema, selector, it))
+    };
+    if selected.is_empty() && !(is_catch_all && named.is_empty()) && !matches_inaccessible() {
         let report = if selector.is_wildcard() { Problems::warn } else { Problems::error };
         let hint = no_match_hint(catalog, selector, &named, is_system_table);
         let tables = || Vec::from_iter(named.iter().map(|&at| catalog.tables[at].full_name()));

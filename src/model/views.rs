@@ -2,8 +2,9 @@
 
 use super::catalog::{Catalog, RowOrigin};
 use super::settings::Settings;
-use super::{Model, Table, TableId};
-use crate::problem::{Problems, Span};
+use super::{Model, Table, TableId, inaccessible};
+use crate::problem::Problems;
+use crate::rules::Rules;
 
 /// Fills in each view's `base_tables`, following other views too. `ids` maps catalog positions to table ids.
 pub(super) fn trace_base_tables(tables: &mut [Table], catalog: &Catalog, ids: &[Option<TableId>]) {
@@ -36,19 +37,23 @@ fn base_tables(catalog: &Catalog, start: usize, ids: &[Option<TableId>]) -> Opti
     Some(found)
 }
 
-/// `settings` is indexed by table id, and `tenant_filter` is the first `tenant-filter` in the rules.
+/// `settings` is indexed by table id.
 pub(super) fn leave_out_unguarded(
     tables: &mut [Table],
     settings: &[&Settings],
-    tenant_filter: Option<Span>,
+    catalog: &Catalog,
+    rules: &Rules,
     problems: &mut Problems,
 ) {
+    // The guarded table may be one that the catalog hides from the role, so the rules alone decide this.
+    let Some(any_guard) = rules.first_read_guard() else { return };
+    let tenant_filter = rules.first_tenant_filter();
     let guard_of = |table: &Table| {
         let may_have_tenants = table.has_tenants() || !table.is_view && !settings[table.id].is_shared();
-        settings[table.id].read_guard().or(tenant_filter.filter(|_| may_have_tenants))
+        let own = settings[table.id].read_guard().or_else(|| inaccessible::unapplied_guard(catalog, rules, table));
+        own.or(tenant_filter.filter(|_| may_have_tenants))
     };
     let guards = Vec::from_iter(tables.iter().map(guard_of));
-    let Some(any_guard) = guards.iter().find_map(|span| *span) else { return };
     for id in 0..tables.len() {
         let view = &tables[id];
         if view.is_hidden {

@@ -21,6 +21,14 @@ pub enum PayloadMode {
     Keys,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Capture {
+    Api,
+    Log,
+    /// The table has no events, history or change sets, whatever a wildcard rule says.
+    None,
+}
+
 pub enum Setting {
     EmitEvents(Vec<Op>),
     EventPayload(PayloadMode),
@@ -29,7 +37,7 @@ pub enum Setting {
     /// Pairs of a payload field and the column that it comes from.
     EventFields(Vec<(Name, Name)>),
     EventKey(Vec<Name>),
-    CaptureLog(bool),
+    Capture(Capture),
     Relaying(RelaySetting),
     TenantFilter(TenantFilter),
     Hidden(bool),
@@ -108,7 +116,9 @@ pub const KEYS: &[Key] = &[
     key("event-type", TABLE, |value| value.event_types().map(Setting::EventType)),
     key("event-fields", TABLE, |value| value.list(Reader::event_field).map(Setting::EventFields)),
     key("event-key", TABLE, |value| value.list(Reader::name).map(Setting::EventKey)),
-    key("capture", TABLE, |value| value.keyword(&[("api", false), ("log", true)]).map(Setting::CaptureLog)),
+    key("capture", TABLE, |value| {
+        value.keyword(&[("api", Capture::Api), ("log", Capture::Log), ("none", Capture::None)]).map(Setting::Capture)
+    }),
     key("relay", TABLE, |value| {
         relaying(value.keyword(&[("poll", RelayMode::Poll), ("log", RelayMode::Log)]), RelaySetting::Mode)
     }),

@@ -18,7 +18,7 @@ use syntax::{Block, Text};
 
 pub use deferring::{HoldRule, OnConflict, UndoCompare, UndoSetting};
 pub use guards::{AuditValue, Guard, Mask, Permission};
-pub use keys::{PayloadMode, Setting, TableName, TenantFilter};
+pub use keys::{Capture, PayloadMode, Setting, TableName, TenantFilter};
 pub use relaying::{RelayColumn, RelayField, RelayMode, RelaySetting, Statuses};
 pub use selector::{Name, Selector, TableSelector};
 
@@ -32,6 +32,17 @@ pub struct Rule {
     pub selectors: Vec<Selector>,
     /// The span of each setting is that of its key.
     pub settings: Vec<Spanned<Setting>>,
+}
+
+impl Setting {
+    /// Returns whether the setting can withhold rows or values from a reader.
+    pub fn restricts_reads(&self) -> bool {
+        match self {
+            Self::Guard(guard) => guard.restricts_reads(),
+            Self::TenantFilter(filter) => !matches!(filter, TenantFilter::Shared),
+            _ => matches!(self, Self::Hidden(true) | Self::Relaying(_)),
+        }
+    }
 }
 
 impl Rules {
@@ -92,21 +103,22 @@ impl Rules {
             selector.names_one_table()
                 && selector.column.is_none()
                 && selector.table.matches(table)
-                && selector.schema.as_ref().map_or(schema == default_schema, |name| name.matches(schema))
+                && selector.matches_schema(default_schema, schema)
         })
     }
 
-    /// Returns whether any setting can withhold rows or values from a reader.
+    /// Returns the first setting that can withhold rows or values from a reader, even if its rule selects no table.
+    pub fn first_read_guard(&self) -> Option<Span> {
+        self.settings().find(|it| it.value.restricts_reads()).map(|it| it.span)
+    }
+
     pub fn has_read_guard(&self) -> bool {
-        self.any_setting(|it| match it {
-            Setting::Guard(guard) => guard.restricts_reads(),
-            _ => matches!(it, Setting::TenantFilter(_) | Setting::Hidden(true) | Setting::Relaying(_)),
-        })
+        self.first_read_guard().is_some()
     }
 
     pub fn uses_log(&self) -> bool {
         self.any_setting(|it| {
-            matches!(it, Setting::CaptureLog(true) | Setting::Relaying(RelaySetting::Mode(RelayMode::Log)))
+            matches!(it, Setting::Capture(Capture::Log) | Setting::Relaying(RelaySetting::Mode(RelayMode::Log)))
         })
     }
 
@@ -121,11 +133,16 @@ impl Rules {
         self.settings().find(|it| is_filter(&it.value)).map(|it| it.span)
     }
 
-    pub fn table_selectors(&self) -> impl Iterator<Item = &TableSelector> {
-        self.0.iter().flat_map(|rule| &rule.selectors).filter_map(|selector| match selector {
-            Selector::Tables(selector) => Some(&**selector),
-            Selector::Root => None,
+    /// Returns each setting with each table selector of its rule, in the order in which they apply.
+    pub fn table_settings(&self) -> impl Iterator<Item = (&TableSelector, &Spanned<Setting>)> {
+        self.0.iter().flat_map(|rule| {
+            let selectors = rule.selectors.iter().filter_map(Selector::of_tables);
+            selectors.flat_map(|selector| rule.settings.iter().map(move |setting| (selector, setting)))
         })
+    }
+
+    pub fn table_selectors(&self) -> impl Iterator<Item = &TableSelector> {
+        self.0.iter().flat_map(|rule| &rule.selectors).filter_map(Selector::of_tables)
     }
 
     /// Returns whether any `tenant-filter: via` names this column.

@@ -87,12 +87,28 @@ impl TableSelector {
         !self.schema.iter().chain([&self.table]).any(Name::is_wildcard)
     }
 
+    pub fn matches_schema(&self, default_schema: &str, schema: &str) -> bool {
+        self.schema.as_ref().map_or(schema == default_schema, |name| name.matches(schema))
+    }
+
+    /// Returns whether the selector matches every table of the schemas that it matches.
+    pub fn covers_schemas(&self) -> bool {
+        self.table.text == "*" && self.has.is_empty()
+    }
+
     pub fn is_wildcard(&self) -> bool {
         self.schema.iter().chain([&self.table]).chain(&self.column).any(Name::is_wildcard)
     }
 }
 
 impl Selector {
+    pub fn of_tables(&self) -> Option<&TableSelector> {
+        match self {
+            Self::Tables(selector) => Some(selector),
+            Self::Root => None,
+        }
+    }
+
     pub fn level(&self) -> Level {
         match self {
             Self::Root => Level::Root,

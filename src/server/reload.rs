@@ -117,9 +117,10 @@ async fn reload_schema(running: &ServerState, state: &mut ReloadState) {
         }
     };
     state.seen_version = new.sources.settings.schema_version;
+    // Errors can also come and go outside the catalog, such as in a publication.
+    let has_recovered = state.schema_failed && problems.error_count() == 0;
     state.schema_failed = problems.error_count() > 0;
-    if new.has_schema_of(&old) {
-        // Errors can also come from outside the catalog, such as from a publication.
+    if new.has_schema_of(&old) && !has_recovered {
         if state.schema_failed {
             log_problems(&problems);
             report_partial_reload(running);

@@ -281,6 +281,10 @@ impl<'a> Builder<'a> {
 /// Returns a table's name for the SQL of a suggested fix, quoted so that it works under any `sql_mode`.
 pub fn portable_name(schema: &str, name: &str) -> String {
     let is_plain = |name: &str| name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
-    let part = |name: &str| if is_plain(name) { name.to_owned() } else { format!("`{}`", name.replace('`', "``")) };
+    let part = |name: &str| if is_plain(name) { name.to_owned() } else { backquoted(name) };
     format!("{}.{}", part(schema), part(name))
+}
+
+pub fn backquoted(name: &str) -> String {
+    format!("`{}`", name.replace('`', "``"))
 }

@@ -67,7 +67,8 @@ impl managed::Manager for Address {
         Connection::open(self).await
     }
 
-    async fn recycle(&self, connection: &mut Connection, _: &Metrics) -> RecycleResult<Error> {
+    async fn recycle(&self, connection: &mut Connection, metrics: &Metrics) -> RecycleResult<Error> {
+        self.credentials.check_connection(metrics)?;
         if self.ping_policy.needs_ping(connection.used_at) {
             connection.conn.ping().await.map_err(|error| RecycleError::Backend(errors::unavailable(error)))?;
         }

@@ -6,7 +6,7 @@
 use async_trait::async_trait;
 
 use super::Mysql;
-use super::catalog::portable_name;
+use super::catalog::{backquoted, portable_name};
 use super::connection::Flavour;
 use super::listing::{
     Rows, decoded_name, has_process_privilege, is_granted, own_grants, query_sorted, text, try_query,
@@ -14,8 +14,9 @@ use super::listing::{
 use super::session::Session;
 use super::values::quoted;
 use crate::db::privileges::{Existence, Grant, Object, Privileges, RowAccess, by_table, unquoted_name};
+use crate::db::sql::Credentials;
 use crate::error::{Code, Result};
-use crate::model::privileges::{DatabasePrivilege, Needs, Reason, TablePrivilege};
+use crate::model::privileges::{DatabasePrivilege, Needs, Reason, SchemaNeed, TablePrivilege};
 
 const QUOTES: [(char, char); 3] = [('\'', '\''), ('`', '`'), ('"', '"')];
 const COLUMNS: &str = "SELECT COLUMN_NAME, PRIVILEGES, COLUMN_DEFAULT FROM information_schema.COLUMNS";
@@ -66,20 +67,21 @@ impl Privileges for Mysql {
         let database = first_text(session, "SELECT database()").await?;
         for &(privilege, reason) in &needs.database {
             let (privilege, schema, object) = match privilege {
-                DatabasePrivilege::SeeCascades | DatabasePrivilege::SeeWriters => {
-                    ("PROCESS", "*", Object { sql: "*.*".into(), description: "the server".into() })
-                }
-                DatabasePrivilege::SeeTriggers => {
-                    // Here `_` and `%` are wildcards unless they are escaped.
-                    let pattern = database.replace('_', "\\_").replace('%', "\\%");
-                    let sql = format!("{}.*", backquoted(&pattern));
-                    ("TRIGGER", &*database, Object { sql, description: format!("the database `{database}`") })
-                }
+                DatabasePrivilege::SeeCascades | DatabasePrivilege::SeeWriters => ("PROCESS", "*", whole_server()),
+                DatabasePrivilege::SeeTriggers => ("TRIGGER", &*database, whole_database(&database)),
                 DatabasePrivilege::WriteContext => continue,
             };
             grants.push(Grant::new(object, privilege, reason, is_granted(&lines, privilege, schema)));
         }
+        for need in &needs.schemas {
+            let is_met = is_granted(&lines, "PROCESS", "*") || reads_every_table(session, &need.schema).await?;
+            grants.push(for_later_tables(need, is_met));
+        }
         Ok(grants)
+    }
+
+    fn credentials(&self) -> Option<&Credentials> {
+        Some(&self.pool.manager().credentials)
     }
 
     async fn own_grantee(&self) -> Result<Option<String>> {
@@ -99,20 +101,29 @@ impl Privileges for Mysql {
 
     async fn find_unlisted(&self, schema: &str, name: &str) -> Result<Existence> {
         let session = &mut self.autocommit().await?;
-        // The server says that a table is missing only to a user who would have had a privilege on it.
-        match try_query(session, format!("SELECT 1 FROM {} LIMIT 0", portable_name(schema, name))).await {
-            Ok(None) => {}
-            Err(error) if error.code == Code::Unavailable => return Err(error),
-            Ok(Some(_)) | Err(_) => return Ok(Existence::Absent),
+        if !is_denied(session, schema, name).await? {
+            return Ok(Existence::Absent);
         }
         if !has_process_privilege(session).await? {
             return Ok(Existence::Unknown);
         }
-        let found = try_query(session, innodb_table(session.flavour, schema, name)).await?;
+        let found = try_query(session, innodb_tables(session.flavour, schema, Some(name))).await?;
         Ok(found.map_or(Existence::Unknown, |rows| match rows.first() {
             Some(row) => Existence::Present(text(&row[0]).to_owned(), text(&row[1]).to_owned()),
             None => Existence::Absent,
         }))
+    }
+
+    async fn unlisted_tables(&self, schema: &str) -> Result<Vec<String>> {
+        let session = &mut self.autocommit().await?;
+        if reads_every_table(session, schema).await? || !has_process_privilege(session).await? {
+            return Ok(Vec::new());
+        }
+        let found = try_query(session, innodb_tables(session.flavour, schema, None)).await?.unwrap_or_default();
+        let names = found.iter().filter(|row| text(&row[0]) == schema).map(|row| text(&row[1]));
+        // InnoDB has tables of its own, for full-text indexes and for a running ALTER TABLE.
+        let is_internal = |name: &str| ["FTS_0", "fts_0", "#sql"].iter().any(|prefix| name.starts_with(prefix));
+        Ok(names.filter(|name| !name.is_empty() && !is_internal(name)).map(str::to_owned).collect())
     }
 
     /// Under another `sql_mode`, MariaDB would create an unknown user, with no password.
@@ -127,6 +138,42 @@ pub async fn own_account(session: &mut Session) -> Result<String> {
     let account = first_text(session, "SELECT current_user()").await?;
     let (user, host) = account.rsplit_once('@').unwrap_or((&account, "%"));
     Ok(format!("{}@{}", account_part(user), account_part(host)))
+}
+
+fn whole_server() -> Object {
+    Object { sql: "*.*".into(), description: "the server".into() }
+}
+
+fn whole_database(name: &str) -> Object {
+    // Here `_` and `%` are wildcards unless they are escaped.
+    let pattern = name.replace('_', "\\_").replace('%', "\\%");
+    Object { sql: format!("{}.*", backquoted(&pattern)), description: format!("the database `{name}`") }
+}
+
+/// A user who may not read a new table is not shown that it exists, except in InnoDB's list, which takes PROCESS. So
+/// either grant will do, and the one on the database is chosen only if it opens no table that the user does not need.
+fn for_later_tables(need: &SchemaNeed, is_held: bool) -> Grant {
+    if need.is_covered && !need.has_unread_table {
+        let purpose =
+            "capturing the tables that are hidden from it or created later, unless it has PROCESS to name them";
+        Grant::new(whole_database(&need.schema), "SELECT", Reason::expected(purpose), is_held)
+    } else {
+        let purpose = "naming the tables that a wildcard would capture, and that are hidden from it";
+        Grant::new(whole_server(), "PROCESS", Reason::expected(purpose), is_held)
+    }
+}
+
+/// The server says that a table is missing only to a user who would have been allowed to read it.
+async fn is_denied(session: &mut Session, schema: &str, name: &str) -> Result<bool> {
+    match try_query(session, format!("SELECT 1 FROM {} LIMIT 0", portable_name(schema, name))).await {
+        Ok(None) => Ok(true),
+        Err(error) if error.code == Code::Unavailable => Err(error),
+        Ok(Some(_)) | Err(_) => Ok(false),
+    }
+}
+
+async fn reads_every_table(session: &mut Session, schema: &str) -> Result<bool> {
+    Ok(!is_denied(session, schema, "__afterword_no_such_table").await?)
 }
 
 fn is_table(schema: &str, name: &str) -> String {
@@ -166,26 +213,22 @@ async fn first_text(session: &mut Session, query: &str) -> Result<String> {
     Ok(rows(session, query.into()).await?.into_iter().flatten().flatten().next().unwrap_or_default())
 }
 
-/// Selects the table's schema and name from InnoDB's own list, which has every table and partition on the server.
-fn innodb_table(flavour: Flavour, schema: &str, name: &str) -> String {
+/// Selects tables' schemas and names from InnoDB's own list, which has every table and partition on the server.
+fn innodb_tables(flavour: Flavour, schema: &str, name: Option<&str>) -> String {
     let [found_schema, found_name] = [1, -1].map(|side| {
         let part = format!("SUBSTRING_INDEX(SUBSTRING_INDEX(SUBSTRING_INDEX(NAME, '#P#', 1), '#p#', 1), '/', {side})");
         decoded_name(flavour, &part)
     });
     let view = if flavour == Flavour::Mariadb { "INNODB_SYS_TABLES" } else { "INNODB_TABLES" };
+    let has_name = name.map(|name| format!(" AND LOWER({found_name}) = LOWER({})", quoted(name))).unwrap_or_default();
     format!(
-        "SELECT {found_schema}, {found_name} FROM information_schema.{view} \
-         WHERE LOWER({found_schema}) = LOWER({}) AND LOWER({found_name}) = LOWER({})",
-        quoted(schema),
-        quoted(name)
+        "SELECT DISTINCT {found_schema}, {found_name} FROM information_schema.{view} \
+         WHERE LOWER({found_schema}) = LOWER({}){has_name}",
+        quoted(schema)
     )
 }
 
 /// Quotes a user or a host so that it means the same under any `sql_mode`.
 fn account_part(name: &str) -> String {
     if name.contains('\\') { backquoted(name) } else { format!("'{}'", name.replace('\'', "''")) }
-}
-
-fn backquoted(name: &str) -> String {
-    format!("`{}`", name.replace('`', "``"))
 }

@@ -10,7 +10,7 @@ use tokio_postgres::config::{ChannelBinding, SslMode, SslNegotiation};
 
 use super::environment::{self, home_file};
 use super::tls::Tls;
-use crate::db::sql::quote;
+use crate::db::sql::{Credentials, quote};
 use crate::db::url::{Options, ServerUrl, Style, host_and_port};
 
 /// Options that tune a client's own behaviour, and tags that hosts add. Afterword always exchanges text in UTF-8.
@@ -28,10 +28,11 @@ pub struct Address {
     pub(super) shuffles_hosts: bool,
     /// The kinds of server to look for, in order of preference.
     pub(super) targets: &'static [Target],
-    /// The settings that all hosts share.
+    /// The settings that all hosts share, other than the credentials.
     pub(super) config: Config,
+    pub credentials: Credentials,
     pub(super) connect_timeout: Duration,
-    /// `None` if the password is given.
+    /// Used if no password is given.
     pub(super) password_file: Option<PathBuf>,
     pub tls: Tls,
     /// Schemas to search before those of the role, in the syntax of `search_path`. The first is the default schema.
@@ -66,7 +67,8 @@ impl Address {
         options.refuse_unless("min_protocol_version", "3.0", "is above 3.0, which Afterword speaks")?;
         let hosts = hosts(&mut options, style)?;
         let tls = Tls::parse(&mut options, style)?;
-        let config = config(&mut options, tls.mode)?;
+        let user = options.text("user username").or_else(|| whoami::username().ok()).context("it names no user")?;
+        let config = config(&mut options, &user, tls.mode)?;
         let password_file = options.path("passfile").or_else(|| home_file(".pgpass"));
         let one_schema = options.text("schema").map(|name| quote(&name));
         let address = Self {
@@ -75,7 +77,8 @@ impl Address {
             targets: targets(&mut options, hosts.len())?,
             hosts,
             connect_timeout: options.seconds("connect_timeout loginTimeout")?.unwrap_or(Duration::from_secs(10)),
-            password_file: password_file.filter(|_| config.get_password().is_none()),
+            password_file,
+            credentials: Credentials::new(user, options.text("password")),
             config,
             tls,
             schemas: options.text("currentSchema search_path schema_search_path").or(one_schema),
@@ -134,13 +137,9 @@ fn targets(options: &mut Options, host_count: usize) -> anyhow::Result<&'static 
     Ok(options.choice("target_session_attrs targetServerType", &choices)?.unwrap_or(&any[..1]))
 }
 
-fn config(options: &mut Options, ssl_mode: SslMode) -> anyhow::Result<Config> {
+fn config(options: &mut Options, user: &str, ssl_mode: SslMode) -> anyhow::Result<Config> {
     let mut config = Config::new();
-    let user = options.text("user username").or_else(|| whoami::username().ok()).context("it names no user")?;
-    config.dbname(options.text("dbname database").unwrap_or_else(|| user.clone())).user(user);
-    if let Some(password) = options.text("password") {
-        config.password(password);
-    }
+    config.dbname(options.text("dbname database").unwrap_or_else(|| user.to_owned()));
     if let Some(switches) = options.text("options") {
         // Python and JavaScript encode the space as a `+`, which the server would refuse in this place.
         config.options(if switches.starts_with("-c+") { switches.replace('+', " ") } else { switches });

@@ -170,6 +170,7 @@ pub const SCHEMA_VERSION: &str = "
       UNION ALL SELECT xmin FROM pg_sequence WHERE seqrelid IN (SELECT oid FROM tables)
       UNION ALL SELECT xmin FROM pg_type WHERE oid >= 16384 AND typrelid = 0 AND typelem = 0
       UNION ALL SELECT xmin FROM pg_enum
+      UNION ALL SELECT xmin FROM pg_publication_rel
       UNION ALL SELECT xmin FROM pg_namespace WHERE nspname !~ '^pg_'
       UNION ALL SELECT xmin FROM pg_auth_members) AS versions";
 

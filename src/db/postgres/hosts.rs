@@ -11,6 +11,7 @@ use tokio_postgres::config::{SslMode, SslNegotiation};
 
 use super::address::{Address, DEFAULT_SOCKET_DIRECTORY, Host, Target};
 use super::password_file;
+use crate::db::sql::Login;
 use crate::error::{Error, Result};
 
 /// Selects the fields of a `ServerState`.
@@ -115,7 +116,7 @@ impl Address {
             None => config.ssl_mode(SslMode::Disable).ssl_negotiation(SslNegotiation::Postgres),
         };
         // A password file that cannot be used matters only if the login then fails.
-        let remark = self.add_password(&mut config, host).err().unwrap_or_default();
+        let remark = self.add_login(&mut config, host).err().unwrap_or_default();
         let attempt = |config| {
             let opening = timeout(self.connect_timeout, open(config));
             async {
@@ -144,12 +145,18 @@ impl Address {
         Err(Error::unavailable(message + &remark))
     }
 
-    /// Sets the password from the password file, if that has one for the host. An error says why the file is unusable.
-    fn add_password(&self, config: &mut Config, host: &Host) -> Result<(), String> {
+    /// Sets the user, and the given password or else the password file's. An error says why that file is unusable.
+    fn add_login(&self, config: &mut Config, host: &Host) -> Result<(), String> {
+        let Login { user, password } = self.credentials.login();
+        config.user(&user);
+        if let Some(password) = password {
+            config.password(password);
+            return Ok(());
+        }
         let Some(path) = &self.password_file else { return Ok(()) };
         let name = if host.name == DEFAULT_SOCKET_DIRECTORY { "localhost" } else { &host.name };
-        let [database, user] = [self.config.get_dbname(), self.config.get_user()].map(Option::unwrap_or_default);
-        let found = password_file::look_up(path, [name, &host.port.to_string(), database, user]);
+        let database = self.config.get_dbname().unwrap_or_default();
+        let found = password_file::look_up(path, [name, &host.port.to_string(), database, &user]);
         if let Some(password) = found.map_err(|why| format!("; {} was not used: {why}", path.display()))? {
             config.password(password);
         }

@@ -8,7 +8,7 @@ use async_trait::async_trait;
 
 use super::Sqlite;
 use crate::db::privileges::{Grant, Privileges};
-use crate::db::sql::{Driver, Workload};
+use crate::db::sql::{Credentials, Driver, Workload};
 use crate::db::{Access, Deadline};
 use crate::error::{Error, Result};
 use crate::model::privileges::Needs;
@@ -17,6 +17,10 @@ use crate::model::privileges::Needs;
 impl Privileges for Sqlite {
     async fn grants(&self, _: &Needs) -> Result<Vec<Grant>> {
         Ok(Vec::new())
+    }
+
+    fn credentials(&self) -> Option<&Credentials> {
+        None
     }
 
     async fn own_grantee(&self) -> Result<Option<String>> {

@@ -68,6 +68,25 @@ impl DatabaseUrl {
             _ => bail!(UNKNOWN_SCHEME),
         })
     }
+
+    /// Returns whether the two differ at most in the user and the password.
+    pub fn has_same_target(self, other: Self) -> bool {
+        let target = |mut url: ServerUrl, is_user_a_database: bool| {
+            let user = url.options.text("user username uid");
+            url.options.ignore("password pwd");
+            let database = url.options.text("dbname database").or(user.filter(|_| is_user_a_database));
+            (url.style, database, url.options.into_pairs())
+        };
+        match (self, other) {
+            (Self::Sqlite(one), Self::Sqlite(other)) => one == other,
+            // PostgreSQL's default database is the one with the user's name.
+            (Self::Postgres(one), Self::Postgres(other)) => target(one, true) == target(other, true),
+            (Self::Mysql(one), Self::Mysql(other)) | (Self::SqlServer(one), Self::SqlServer(other)) => {
+                target(one, false) == target(other, false)
+            }
+            _ => false,
+        }
+    }
 }
 
 /// Returns the scheme in lower case, without `jdbc:` or a driver's name, and the text after its colon.

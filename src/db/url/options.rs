@@ -154,6 +154,11 @@ impl Options {
         Ok((host, port))
     }
 
+    /// Returns the name and the value of each option that is left, in order.
+    pub(super) fn into_pairs(self) -> Vec<(String, String)> {
+        self.settings.into_iter().filter(|it| !it.value.is_empty()).map(|it| (it.key, it.value)).collect()
+    }
+
     pub fn ignore(&mut self, names: &str) {
         self.take(names);
     }

@@ -6,7 +6,11 @@
 mod system_tables;
 mod user_tables;
 
-use super::catalog::Table;
+use std::collections::HashSet;
+
+use super::catalog::{Catalog, Table};
+use super::{Model, log_wildcards};
+use crate::rules::Rules;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum TablePrivilege {
@@ -60,7 +64,7 @@ impl Reason {
         Self { necessity: Necessity::Required, purpose }
     }
 
-    const fn expected(purpose: &'static str) -> Self {
+    pub const fn expected(purpose: &'static str) -> Self {
         Self { necessity: Necessity::Expected, purpose }
     }
 
@@ -94,16 +98,47 @@ impl TableNeed {
     }
 }
 
+/// A wildcard with `capture: log` can match tables that are created in this schema later. The role must be able to read
+/// them, or else to find out that they exist.
+#[derive(Clone)]
+pub struct SchemaNeed {
+    pub schema: String,
+    /// A wildcard matches every table of the schema.
+    pub is_covered: bool,
+    /// The schema has a table that the role has no need to read.
+    pub has_unread_table: bool,
+}
+
 /// What `serve` needs in one database. The same privilege may be listed for several reasons.
 #[derive(Clone, Default)]
 pub struct Needs {
     pub tables: Vec<TableNeed>,
+    pub schemas: Vec<SchemaNeed>,
     pub database: Vec<(DatabasePrivilege, Reason)>,
 }
 
 impl Needs {
     pub fn of_tables(tables: impl IntoIterator<Item = TableNeed>) -> Self {
-        Self { tables: tables.into_iter().collect(), database: Vec::new() }
+        Self { tables: tables.into_iter().collect(), ..Self::default() }
+    }
+
+    /// Call once the needs of the user's tables are complete.
+    pub fn add_schemas(&mut self, catalog: &Catalog, model: &Model, rules: &Rules) {
+        for schema in &catalog.schemas {
+            let wildcards = log_wildcards(catalog, rules, schema);
+            if wildcards.is_empty() {
+                continue;
+            }
+            let selected =
+                self.tables.iter().filter(|it| it.privilege == TablePrivilege::Select && it.schema == *schema);
+            let selected = HashSet::<_>::from_iter(selected.map(|need| &need.name));
+            let mut tables = model.tables.iter().filter(|table| table.schema == *schema && table.history_of.is_none());
+            self.schemas.push(SchemaNeed {
+                schema: schema.clone(),
+                is_covered: wildcards.iter().any(|selector| selector.covers_schemas()),
+                has_unread_table: tables.any(|table| !selected.contains(&table.name)),
+            });
+        }
     }
 }
 

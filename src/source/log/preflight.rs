@@ -107,7 +107,10 @@ impl LogCapture {
             (_, Some(refusal)) => {
                 let report = if missing == MissingTables::Refuse { Problems::error } else { Problems::warn };
                 let message = format!("a table is not published, and {refusal}");
-                report(problems, first, message, format!("have an owner run `{statements}`"));
+                let hint = format!("have an owner run `{statements}`");
+                // A new table must not keep the others from being served while it waits for its owner.
+                let scope = || if has_begun { ErrorScope::Tables(Vec::new()) } else { ErrorScope::Everything };
+                problems.scoped(scope, |problems| report(problems, first, message, hint));
             }
             _ if self.slots().is_some() && !inspection.has_publication && missing == MissingTables::Refuse => {
                 problems.error(first, "the database lacks the publication", "run `afterword migrate`");

@@ -1,6 +1,8 @@
 //! A background task of the leader that polls the catalog. It keeps the captured tables published with the replica
-//! identity that they need, reports partition changes to the reader, and warns when too much log is retained.
+//! identity that they need, reports partition changes to the reader, and warns when too much log is retained or a table
+//! is left out.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -14,6 +16,7 @@ use super::protocol::{Log, PartitionQuery, PositionTracking, Slots};
 use super::publishing::ready_tables;
 use super::replica_identity::{self, MissingOldRows};
 use super::session::Session;
+use crate::db::privileges::{Existence, explain_left_out};
 use crate::error::{Code, Result};
 use crate::event::Op;
 use crate::model::Model;
@@ -26,6 +29,8 @@ const WARNING_INTERVAL: Duration = Duration::from_mins(1);
 /// The session ends after this many failed connections in a row. A server that is shutting down refuses connections,
 /// but waits until all of its log is confirmed or the reader disconnects.
 const MAX_FAILED_CONNECTIONS: u32 = 3;
+/// Beyond this many, a table that is left out may be reported again.
+const MAX_CHECKED_TABLES: usize = 10_000;
 
 /// Short, because the application's queries queue behind each wait for a table lock, and the next poll retries.
 const LOCK_TIMEOUT: Duration = Duration::from_millis(100);
@@ -49,6 +54,7 @@ pub async fn run(session: Arc<Session>, reports: mpsc::Sender<WatcherReport>) {
     // Counting starts only once the server has answered, so that one outage ends only one session.
     let mut failures = None;
     let mut failed_poll = None;
+    let mut checked_tables = HashSet::new();
     loop {
         let operation = failed_poll.take().unwrap_or_else(|| session.task.begin("query the publication"));
         let settings = reloads.borrow_and_update().clone();
@@ -73,6 +79,9 @@ pub async fn run(session: Arc<Session>, reports: mpsc::Sender<WatcherReport>) {
                 failed_poll = Some(operation);
             }
         }
+        if let Err(error) = warn_of_hidden_tables(source, &settings, &mut checked_tables).await {
+            tracing::warn!(cause = error.to_string(), "cannot tell whether a table is left out");
+        }
         let retained = retained_bytes(&session.capture).await.ok().flatten().unwrap_or(0);
         if retained > settings.config.log.warn_lag && warned_at.is_none_or(|time| time.elapsed() >= WARNING_INTERVAL) {
             tracing::warn!(retained = ByteSize(retained).to_string(), "the slot retains more log than `warn-lag`");
@@ -83,6 +92,31 @@ pub async fn run(session: Arc<Session>, reports: mpsc::Sender<WatcherReport>) {
             () = tokio::time::sleep(POLL_INTERVAL) => {}
         }
     }
+}
+
+/// Warns once of each table that a wildcard would capture, and that only the log shows, since the role may not use it.
+async fn warn_of_hidden_tables(
+    source: &dyn Log,
+    settings: &CaptureSettings,
+    checked: &mut HashSet<(String, String)>,
+) -> Result<()> {
+    let privileges = settings.store.database().privileges();
+    for names in source.take_skipped_tables() {
+        let table = Table::unlisted(&names.0, &names.1);
+        if checked.contains(&names) || !settings.model.would_log_unlisted(&settings.rules, &table) {
+            continue;
+        }
+        // The table may just be newer than the model.
+        if !matches!(privileges.find_unlisted(&table.schema, &table.name).await?, Existence::Absent) {
+            let (message, hint) = explain_left_out(privileges, &[&table]).await?;
+            tracing::warn!("{}", without_controls(&format!("{message}: {hint}")));
+        }
+        if checked.len() == MAX_CHECKED_TABLES {
+            checked.clear();
+        }
+        checked.insert(names);
+    }
+    Ok(())
 }
 
 /// Polls the partitions of the captured tables, except of relay tables, whose deletes produce no events.

@@ -5,7 +5,7 @@ mod backlogs;
 #[macro_use]
 pub mod captures;
 mod cascades;
-mod child_tables;
+pub mod child_tables;
 pub mod delivery;
 mod encryption;
 pub mod erasure;

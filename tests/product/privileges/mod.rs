@@ -1,7 +1,9 @@
 //! The privileges that `check` tests and `migrate --print --grant-to` grants.
 
 mod every_capture;
+mod hidden_tables;
 mod kinds_of_grant;
+mod rotation;
 mod sqlite;
 
 use crate::support::{Engine, Project};

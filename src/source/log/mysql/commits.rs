@@ -4,6 +4,9 @@
 //! PREPARE moves them to a temporary file, where they wait for the matching XA COMMIT or XA ROLLBACK.
 
 use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
 
 use super::bytes::Bytes;
 use super::dump::{DumpEvent, Outcome, Transaction, corrupt, kind};
@@ -17,6 +20,25 @@ const MAX_PREPARED: usize = 500;
 const MAX_UNRELATED: usize = 100_000;
 /// An upper bound on zlib's compression ratio.
 const MAX_COMPRESSION: u64 = 1100;
+const MAX_SKIPPED_TABLES: usize = 10_000;
+
+/// The uncaptured tables that the binlog has rows of. Maps each `schema.table` to the length of its schema.
+#[derive(Clone, Default)]
+pub struct SkippedTables(Arc<Mutex<HashMap<String, usize>>>);
+
+impl SkippedTables {
+    fn add(&self, full_name: &str, schema_length: usize) {
+        let mut tables = self.0.lock();
+        if tables.len() < MAX_SKIPPED_TABLES && !tables.contains_key(full_name) {
+            tables.insert(full_name.to_owned(), schema_length);
+        }
+    }
+
+    pub fn take(&self) -> Vec<(String, String)> {
+        let tables = std::mem::take(&mut *self.0.lock());
+        tables.iter().map(|(name, &dot)| (name[..dot].to_owned(), name[dot + 1..].to_owned())).collect()
+    }
+}
 
 #[derive(Default)]
 pub struct CommitFilter {
@@ -31,6 +53,7 @@ pub struct CommitFilter {
     prepared: HashMap<String, TransactionBuffer>,
     /// The names of prepared XA transactions that changed no captured table.
     unrelated: HashSet<String>,
+    skipped: SkippedTables,
     name_scratch: String,
 }
 
@@ -46,12 +69,12 @@ pub fn spill_error(error: std::io::Error) -> Error {
 }
 
 impl CommitFilter {
-    pub fn new(tables: HashSet<String>, ignores_case: bool) -> Self {
-        Self { tables, ignores_case, ..Self::default() }
+    pub fn new(tables: HashSet<String>, ignores_case: bool, skipped: SkippedTables) -> Self {
+        Self { tables, ignores_case, skipped, ..Self::default() }
     }
 
     pub fn for_same_tables(&self) -> Self {
-        Self::new(self.tables.clone(), self.ignores_case)
+        Self::new(self.tables.clone(), self.ignores_case, self.skipped.clone())
     }
 
     pub fn take_prepared(&mut self, name: &str) -> Option<TransactionBuffer> {
@@ -112,9 +135,15 @@ impl CommitFilter {
             kind::TABLE_MAP => {
                 let (id, [schema, name], _) = table_map::header(Bytes(data)).ok_or_else(corrupt)?;
                 self.name_scratch.clear();
-                self.name_scratch.extend([&*String::from_utf8_lossy(schema), ".", &String::from_utf8_lossy(name)]);
+                let schema = String::from_utf8_lossy(schema);
+                self.name_scratch.extend([&*schema, ".", &String::from_utf8_lossy(name)]);
                 let is_captured = self.tables.contains(&self.name_scratch);
-                _ = if is_captured { self.table_ids.insert(id) } else { self.table_ids.remove(&id) };
+                if is_captured {
+                    self.table_ids.insert(id);
+                } else {
+                    self.table_ids.remove(&id);
+                    self.skipped.add(&self.name_scratch, schema.len());
+                }
                 is_captured
             }
             rows if kind::has_rows(rows) => self.table_ids.contains(&Bytes(data).uint_le(6).ok_or_else(corrupt)?),

@@ -38,11 +38,12 @@ use super::protocol::{
 };
 use crate::db::mysql::Mysql;
 use crate::db::mysql::address::Address;
+use crate::db::sql::Credentials;
 use crate::db::url::ServerUrl;
 use crate::error::{Error, Result};
 use crate::event::Lsn;
 use crate::model::catalog::Table;
-use commits::CommitFilter;
+use commits::{CommitFilter, SkippedTables};
 use decoder::Decoder;
 use dump::{Dump, Until};
 use earlier_prepares::EarlierPrepares;
@@ -53,6 +54,7 @@ const POOL_SIZE: usize = 4;
 pub struct Binlog {
     database: Arc<Mysql>,
     server_id: Option<u32>,
+    skipped: SkippedTables,
 }
 
 fn required(binlog_position: Option<&BinlogPosition>) -> Result<&BinlogPosition> {
@@ -61,7 +63,7 @@ fn required(binlog_position: Option<&BinlogPosition>) -> Result<&BinlogPosition>
 
 impl Binlog {
     pub fn open(url: ServerUrl, server_id: Option<u32>) -> anyhow::Result<Self> {
-        Ok(Self { database: Arc::new(Mysql::open(url, POOL_SIZE)?), server_id })
+        Ok(Self { database: Arc::new(Mysql::open(url, POOL_SIZE)?), server_id, skipped: SkippedTables::default() })
     }
 
     fn address(&self) -> &Address {
@@ -70,7 +72,7 @@ impl Binlog {
 
     async fn start_stream(&self, dump: Dump, tables: Vec<String>, from: Lsn) -> Result<Box<dyn ChangeStream>> {
         let lower_case = self.database.autocommit().await?.integers("SELECT @@lower_case_table_names".into()).await?;
-        let commits = CommitFilter::new(tables.into_iter().collect(), lower_case != [0]);
+        let commits = CommitFilter::new(tables.into_iter().collect(), lower_case != [0], self.skipped.clone());
         let decoder = Decoder::new(self.database.clone(), &dump);
         let earlier = EarlierPrepares::new(self.database.clone(), dump.binlog_position().ok_or_else(dump::corrupt)?);
         Ok(Box::new(Stream::start(dump, commits, earlier, decoder, from)))
@@ -79,6 +81,14 @@ impl Binlog {
 
 #[async_trait]
 impl Log for Binlog {
+    fn credentials(&self) -> &Credentials {
+        &self.address().credentials
+    }
+
+    fn take_skipped_tables(&self) -> Vec<(String, String)> {
+        self.skipped.take()
+    }
+
     fn position_tracking(&self) -> PositionTracking<'_> {
         PositionTracking::BinlogPositions(self)
     }

@@ -32,7 +32,7 @@ use super::protocol::{
 };
 use crate::db::postgres::Postgres;
 use crate::db::postgres::dialect::literal;
-use crate::db::sql::{Driver, Query, Session, Workload, quote};
+use crate::db::sql::{Credentials, Driver, Query, Session, Workload, quote};
 use crate::db::url::ServerUrl;
 use crate::db::{Access, Deadline};
 use crate::error::{Error, Result};
@@ -180,6 +180,10 @@ impl Slots for PostgresLog {
 
 #[async_trait]
 impl Log for PostgresLog {
+    fn credentials(&self) -> &Credentials {
+        &self.database.0.server.address.credentials
+    }
+
     fn position_tracking(&self) -> PositionTracking<'_> {
         PositionTracking::Slots(self)
     }

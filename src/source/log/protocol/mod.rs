@@ -18,6 +18,7 @@ use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
+use crate::db::sql::Credentials;
 use crate::error::Result;
 use crate::event::{BinlogCoordinates, Lsn, Op};
 use crate::model::catalog::Table;
@@ -32,6 +33,7 @@ pub type CollationWeights = foldhash::HashMap<char, Box<str>>;
 #[async_trait]
 pub trait Log: Send + Sync {
     fn position_tracking(&self) -> PositionTracking<'_>;
+    fn credentials(&self) -> &Credentials;
     /// Returns whether the log omits the row changes made by foreign key actions, such as ON DELETE CASCADE.
     async fn omits_cascades(&self) -> Result<bool> {
         Ok(false)
@@ -39,6 +41,11 @@ pub trait Log: Send + Sync {
     /// Returns the weights by which the server compares strings. Only called if `omits_cascades` is true.
     async fn collation_weights(&self, _collation: &str) -> Result<CollationWeights> {
         Ok(CollationWeights::default())
+    }
+    /// Returns the schemas and names of the uncaptured tables whose rows a stream has passed over since the last call. A
+    /// binlog has those of every table, even of one that the catalog hides from the user.
+    fn take_skipped_tables(&self) -> Vec<(String, String)> {
+        Vec::new()
     }
     /// Checks whether the server, the role and the tables are set up for capture. Changes nothing.
     async fn inspect(&self, tables: &[&Table]) -> Result<Inspection>;

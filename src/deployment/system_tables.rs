@@ -1,26 +1,69 @@
 //! Reads from the system tables how far `migrate` has prepared them, and reports what is missing.
 
+use std::collections::HashMap;
+
 use super::LoadReason;
 use super::privileges::Role;
 use crate::error::{Code, Result};
 use crate::model::Model;
 use crate::model::catalog::Catalog;
-use crate::model::system_tables::{FORMAT_VERSION, MissingTables, RELAYS, SystemTables};
+use crate::model::relay::{RowCheck, was_relayed};
+use crate::model::system_tables::{
+    FORMAT_VERSION, MissingObject, MissingTables, PolledTable, RELAYS, RelayObject, SystemTables,
+};
 use crate::problem::Problems;
 use crate::store::Store;
 
-/// Returns the polled tables that `migrate` has prepared.
+/// Returns the polled tables that `migrate` has prepared, each with its stored marker.
 pub(super) async fn started_relays(
     store: &dyn Store,
     catalog: &Catalog,
     model: &Model,
     reason: LoadReason,
-) -> Result<Vec<String>> {
-    let polled = Vec::from_iter(model.polled_tables().map(|(table, _)| table.full_name()));
-    if polled.is_empty() || catalog.table(&catalog.default_schema, RELAYS.name).is_none() {
-        return Ok(Vec::new());
+) -> Result<HashMap<String, Option<String>>> {
+    let schema = &catalog.default_schema;
+    let polled = model.polled_tables().map(|(table, relay)| (table.full_name(), Some(relay.done.to_stored())));
+    let polled = Vec::from_iter(polled);
+    let Some(relays) = catalog.table(schema, RELAYS.name).filter(|_| !polled.is_empty()) else {
+        return Ok(HashMap::new());
+    };
+    // Format 1 has no markers.
+    let started = if relays.column_named("marker").is_some() {
+        store.relay_markers(schema).await
+    } else {
+        store.started_relays(schema).await.map(|names| names.into_iter().map(|name| (name, None)).collect())
+    };
+    or_assumed(started, reason, polled).map(HashMap::from_iter)
+}
+
+/// Reports the first `RowCheck` that each polled table fails.
+async fn check_relayed_rows(
+    system_tables: &SystemTables,
+    store: &dyn Store,
+    model: &Model,
+    reason: LoadReason,
+    problems: &mut Problems,
+) -> Result<()> {
+    for polled in PolledTable::all(model) {
+        let gap = |is_wanted: fn(&RelayObject) -> bool| {
+            system_tables.missing.iter().find_map(|(_, gap)| match gap {
+                MissingObject::Relay(it, gap) if is_wanted(gap) && it.table == polled.table => Some(&**it),
+                _ => None,
+            })
+        };
+        let is_first_time = gap(|it| matches!(it, RelayObject::Start)).is_some() && !was_relayed(&polled.table);
+        let polled = gap(|it| matches!(it, RelayObject::Marker)).unwrap_or(&polled);
+        for check in polled.relay.row_checks() {
+            if is_first_time && polled.relay.starts_now && matches!(check, RowCheck::Order) {
+                continue;
+            }
+            if let Some(refusal) = or_assumed(store.check_relay_rows(polled, &check).await, reason, None)? {
+                problems.error(polled.relay.span, refusal.message, refusal.hint);
+                break;
+            }
+        }
     }
-    or_assumed(store.started_relays(&catalog.default_schema).await, reason, polled)
+    Ok(())
 }
 
 /// Lets `check` go on past a read that is denied. It names the missing grant anyway, and may find other problems.
@@ -44,6 +87,11 @@ pub(super) async fn check_system_tables(
         None => None,
     };
     system_tables.check_format(version, problems);
+    // The checks may read whole tables. A server leaves them to delivery, which then stalls without stopping the rest.
+    let checks_rows = matches!(reason, LoadReason::Check | LoadReason::Command(MissingTables::Allow));
+    if checks_rows && problems.error_count() == 0 && system_tables.locations().any(|it| it.name == RELAYS.name) {
+        check_relayed_rows(system_tables, role.store, model, reason, problems).await?;
+    }
     if reason.missing_tables() == MissingTables::Refuse {
         role.explain_system_tables(system_tables, model, problems).await?;
         system_tables.report_missing(problems);

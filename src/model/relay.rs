@@ -1,10 +1,13 @@
 //! The `relay` rule, which says how to read an application's own outbox table.
 
 mod builder;
+mod conventions;
 mod done;
+mod row_checks;
 
 pub(super) use builder::rule;
 pub use done::{DoneMarker, Status};
+pub use row_checks::{Refusal, RowCheck};
 
 use super::catalog::{Column, GeneratedIds, Table};
 use crate::event::stable_hash;
@@ -12,6 +15,8 @@ use crate::problem::Span;
 
 /// The column that `migrate` adds to number the rows of a table that has no suitable integer column.
 const ADDED_NUMBER: &str = "afterword_order";
+/// The column that `migrate` adds to record the order of insertion, where the database keeps no trace of it.
+pub const ARRIVAL_COLUMN: &str = "afterword_arrival";
 const INDEX_PREFIX: &str = "afterword_";
 const DEFAULT_DONE: &str = "published_at";
 
@@ -31,7 +36,13 @@ pub struct Relay {
     pub time: Option<usize>,
     pub headers: Vec<usize>,
     pub order: Option<usize>,
+    /// Without an `order`, the column that orders the rows whose insertion Afterword has not seen.
+    pub creation_order: Option<usize>,
     pub done: DoneMarker,
+    /// The columns in which the application seems to mark its sent rows, if the relay has no marker to tell them by.
+    pub unnamed_markers: Vec<DoneMarker>,
+    /// The marker that `migrate` last prepared the table for, if that is another. `require_relays` sets it.
+    pub former_marker: Option<DoneMarker>,
     pub starts_now: bool,
     /// `None` for `relay: log`.
     pub numbering: Option<Numbering>,
@@ -104,7 +115,10 @@ impl Relay {
             time: None,
             headers: Vec::new(),
             order: None,
+            creation_order: None,
             done: DoneMarker::Time(DEFAULT_DONE.into()),
+            unnamed_markers: Vec::new(),
+            former_marker: None,
             starts_now: true,
             numbering: Some(Numbering { column: ADDED_NUMBER.into(), assigner: Assigner::Afterword }),
         }
@@ -143,7 +157,9 @@ impl Relay {
         let number = self.numbering.as_ref().map(|it| &*it.column);
         let order = self.order.map(|column| &*table.columns[column].name);
         let names = [Some(&*table.name), number, order, self.done.column()].map(Option::unwrap_or_default);
-        let hash = stable_hash(names.into_iter().chain(self.done.fingerprint().as_deref()));
+        let created = self.creation_order.filter(|_| index == RelayIndex::Unnumbered && table.is_clustered);
+        let created = created.map(|column| &*table.columns[column].name);
+        let hash = stable_hash(names.into_iter().chain(self.done.fingerprint().as_deref()).chain(created));
         let suffix = match index {
             RelayIndex::Pending => "pending",
             RelayIndex::Numbered => "numbered",

@@ -26,7 +26,8 @@ use jiff::Timestamp;
 use crate::db::{self, AnyDriver, Database};
 use crate::error::Result;
 use crate::model::catalog::Table;
-use crate::model::system_tables::SystemTables;
+use crate::model::relay::{Refusal, RowCheck};
+use crate::model::system_tables::{PolledTable, SystemTables};
 use sql::{LocalStates, SqlStore};
 
 pub use admin_queries::*;
@@ -81,6 +82,10 @@ pub trait Store: Send + Sync {
     async fn format_version(&self, schema: &str) -> Result<Option<i64>>;
     /// Returns the polled tables that `migrate` has prepared, according to the system tables in `schema`.
     async fn started_relays(&self, schema: &str) -> Result<Vec<String>>;
+    /// Returns the same tables, each with its stored marker. Format 1 has no column for that.
+    async fn relay_markers(&self, schema: &str) -> Result<Vec<(String, Option<String>)>>;
+    /// Returns the refusal for a row that fails the check, if there is one. The relay may also read the log.
+    async fn check_relay_rows(&self, relay: &PolledTable, check: &RowCheck) -> Result<Option<Refusal>>;
     /// Returns the sources for which the deployment has sinks registered in `schema`, each with whether an instance is
     /// delivering from it.
     async fn registered_sources(&self, schema: &str, deployment: &str) -> Result<Vec<(String, bool)>>;

@@ -95,6 +95,8 @@ impl Dialect for Mysql {
 
     const BEFORE_MIGRATION: Option<&'static str> = Some(MODES);
     const NEEDS_ARRIVAL_COLUMN: bool = true;
+    /// MySQL, unlike MariaDB, evaluates no default expression for an insert without a column list.
+    const MAY_SKIP_ARRIVAL: bool = true;
     const INVISIBLE: &'static str = " INVISIBLE";
 
     fn literal(text: &str) -> String {
@@ -151,7 +153,7 @@ impl Dialect for Mysql {
     fn add_arrival_column(table: &Table, name: &str) -> Vec<String> {
         let alter = format!("ALTER TABLE {}", Self::table(&table.schema, &table.name));
         let column = quote(name);
-        let add = format!("{alter} ADD COLUMN {column} bigint unsigned INVISIBLE");
+        let add = format!("{alter} ADD COLUMN {column} bigint unsigned DEFAULT 0 INVISIBLE");
         let set_default = format!("{alter} MODIFY {column} bigint unsigned DEFAULT (uuid_short()) INVISIBLE");
         if table.column_named(name).is_none() { vec![add, set_default] } else { vec![set_default] }
     }
@@ -287,6 +289,17 @@ impl Dialect for Mysql {
         } else {
             format!("{expression} = 0")
         }
+    }
+
+    /// A hash ignores the collation, and keeps a long value from exceeding the sort buffer.
+    fn grouping_key(_: &Column, expression: &str, members: &[String]) -> String {
+        if members.is_empty() {
+            return format!("SHA2({expression}, 256)");
+        }
+        let path = String::from_iter(members.iter().map(|name| format!(".{}", Value::text(&**name).to_json())));
+        let document = utf8(expression);
+        let member = format!("JSON_UNQUOTE(JSON_EXTRACT({document}, {}))", quoted(&format!("${path}")));
+        format!("CASE WHEN JSON_VALID({document}) THEN SHA2(NULLIF(CAST({member} AS binary), 'null'), 256) END")
     }
 
     fn as_text(_: &Column, expression: &str) -> String {

@@ -24,6 +24,8 @@ pub trait Dialect: Send + Sync + 'static {
     const ROUGH_INSERT_ORDER: Option<&'static str> = None;
     /// Whether the database keeps no trace of the order of insertion, so that `add_arrival_column` is needed.
     const NEEDS_ARRIVAL_COLUMN: bool = false;
+    /// Whether an insert can leave that column NULL. The rows from before the column then have 0 in it, and else NULL.
+    const MAY_SKIP_ARRIVAL: bool = false;
     /// Sets a lock timeout that ends our wait before deadlock detection could abort another program's transaction.
     const SET_LOCK_TIMEOUT: Option<&'static str> = None;
 
@@ -206,6 +208,17 @@ pub trait Dialect: Send + Sync + 'static {
     /// The condition that a boolean column is false or NULL, in a form that can use an index.
     fn is_unset(_column: &Column, expression: &str) -> String {
         format!("{expression} IS NOT TRUE")
+    }
+
+    /// The condition that a value is neither a number, a date nor blank. `None` where a column's type rules that out.
+    fn is_word(_expression: &str) -> Option<String> {
+        None
+    }
+
+    /// A value to group rows by, for a column or for the member of its JSON at the path `members`. Equal values are in
+    /// one group, which may have others too.
+    fn grouping_key(column: &Column, expression: &str, members: &[String]) -> String {
+        if members.is_empty() { Self::as_text(column, expression) } else { "0".into() }
     }
 
     fn not_in_list(params: &mut Vec<Self::Param>, expression: &str, numbers: impl Iterator<Item = i64>) -> String {

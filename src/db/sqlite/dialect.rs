@@ -52,6 +52,15 @@ impl Dialect for Sqlite {
 
     const PARENT_DECIDES_EQUALITY: bool = true;
 
+    /// Some libraries store a boolean as a word, which SQLite takes for false.
+    fn is_unset(_: &Column, expression: &str) -> String {
+        format!("{expression} IS NOT TRUE AND lower(coalesce({expression}, '')) NOT IN ('t', 'true')")
+    }
+
+    fn is_word(expression: &str) -> Option<String> {
+        Some(format!("{expression} IS NOT TRUE AND trim({expression}, '0.:- ') <> ''"))
+    }
+
     fn table(_: &str, name: &str) -> String {
         quote(name)
     }

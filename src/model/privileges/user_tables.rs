@@ -106,7 +106,8 @@ impl Builder<'_> {
         let reason = Reason::required("the relay");
         let done = relay.done.column().and_then(|name| table.column_position(name));
         let number = relay.numbering.as_ref().and_then(|numbering| table.column_position(&numbering.column));
-        let read = relay.columns().into_iter().chain([done, number, relay.order].into_iter().flatten());
+        let read =
+            relay.columns().into_iter().chain([done, number, relay.order, relay.creation_order].into_iter().flatten());
         self.select(table, &Vec::from_iter(read), reason);
         let Some(numbering) = &relay.numbering else { return };
         let number = number.filter(|_| numbering.assigner == Assigner::Afterword);

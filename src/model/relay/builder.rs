@@ -1,6 +1,8 @@
 //! Builds and validates a table's `relay` rule.
 
-use super::{ADDED_NUMBER, Assigner, Attribute, DEFAULT_DONE, DoneMarker, Numbering, Relay, done, never_repeats};
+use super::{
+    ADDED_NUMBER, Assigner, Attribute, DEFAULT_DONE, DoneMarker, Numbering, Relay, conventions, done, never_repeats,
+};
 use crate::event::{attribute_name, is_reserved_header};
 use crate::model::catalog::{Catalog, GeneratedIds, Table};
 use crate::model::settings::Settings;
@@ -74,18 +76,14 @@ pub(in crate::model) fn rule(
     let order = order.or(table.columns[id].kind.is_integer().then_some(id));
     let time = builder.find_column(&["created_at"]).filter(|&column| table.columns[column].kind == Kind::TimestampTz);
     let numbering = (mode == RelayMode::Poll).then(|| builder.numbering(order, deletes && starts_now));
+    let has_marker = done.column().is_some_and(|name| table.column_named(name).is_some());
+    let sends_every_row = !has_marker && !deletes && !starts_now && builder.declared(RelayField::Done).is_none();
+    let unnamed_markers =
+        if sends_every_row { conventions::markers(table, catalog.is_loosely_typed) } else { Vec::new() };
     if unmatched_keys.contains(&"relay-key") {
         let (name, defaults) = (table.full_name(), quoted(DEFAULT_KEYS));
         let message = format!("`{name}` has no column called {defaults}, so its events are all sent in one order");
         problems.warn(span, message, "name the column that orders them in `relay-key`, or say `relay-key: none`");
-    }
-    let is_numbered = table.columns.iter().any(|column| column.name == ADDED_NUMBER);
-    if table.is_clustered && order.is_none() && !starts_now && !is_numbered {
-        let message = format!(
-            "`{}` keeps no order of its rows, so those that are pending at the start go by their key",
-            table.full_name()
-        );
-        problems.warn(span, message, "name a column in `relay-order`, or start while none is pending");
     }
     if let Some(hint) = table.lacks_row_access.filter(|_| mode == RelayMode::Poll) {
         problems.error(span, format!("the role cannot see and mark every row of `{}`", table.full_name()), hint);
@@ -108,7 +106,10 @@ pub(in crate::model) fn rule(
         time,
         headers,
         order,
+        creation_order: conventions::creation_order(table).filter(|_| order.is_none()),
         done,
+        unnamed_markers,
+        former_marker: None,
         starts_now,
         numbering,
     })
@@ -180,10 +181,12 @@ impl<'a> Builder<'a> {
     }
 
     fn done(&mut self, mode: RelayMode) -> DoneMarker {
-        let Some(position) = self.column(RelayField::Done, &[DEFAULT_DONE]) else {
-            return DoneMarker::Time(DEFAULT_DONE.into());
-        };
         let declared = self.declared(RelayField::Done);
+        // `migrate` adds the default column, also if the rules name it.
+        let is_to_be_added = matches!(declared, Some(RelayColumn::Whole(name)) if name.text == DEFAULT_DONE)
+            && self.find_column(&[DEFAULT_DONE]).is_none();
+        let position = if is_to_be_added { None } else { self.column(RelayField::Done, &[DEFAULT_DONE]) };
+        let Some(position) = position else { return DoneMarker::Time(DEFAULT_DONE.into()) };
         let statuses = match declared {
             Some(RelayColumn::Status(_, statuses)) => Some(statuses),
             _ => None,

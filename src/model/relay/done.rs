@@ -1,6 +1,6 @@
 //! `relay-done`: the column that tells a relay's delivered rows from its pending ones.
 
-use crate::model::catalog::{Column, is_literal};
+use crate::model::catalog::{Column, Table, is_literal};
 use crate::problem::quoted;
 use crate::rules::{RelayMode, Statuses};
 use crate::value::{Kind, Value};
@@ -9,8 +9,8 @@ use crate::value::{Kind, Value};
 #[derive(Clone)]
 pub enum DoneMarker {
     Time(String),
-    /// A time in a SQLite column that is not declared as one. The application may put a 0 or a word in a pending row,
-    /// so a row is delivered only if the value is a number other than 0, or begins with one as a date does.
+    /// A time in a SQLite column that is not declared as one. A row is delivered if the value is a number other than 0,
+    /// or begins with one as a date does. A word is refused, by `RowCheck::MarkerValues`.
     UndeclaredTime(String),
     Flag(String),
     /// An integer that is 0 or NULL in a pending row, and is set to 1.
@@ -61,12 +61,45 @@ impl DoneMarker {
             _ => done.as_text().as_deref() == Some(text.trim_end_matches(' ')),
         };
         match self {
-            Self::Time(_) | Self::UndeclaredTime(_) => true,
+            Self::Time(_) => true,
+            Self::UndeclaredTime(_) => begins_with_nonzero(text),
             Self::Flag(_) | Self::Number(_) => is_set(text),
             Self::Status(status) => status.done.iter().any(equals),
             Self::Delete | Self::Absent => false,
         }
     }
+
+    /// Returns the form that `RELAYS` stores: a JSON array of the column and its statuses, which is empty for `Delete`.
+    pub fn to_stored(&self) -> String {
+        let statuses = if let Self::Status(status) = self { &status.done[..] } else { &[] };
+        let statuses = statuses.iter().map(|status| status.as_text().unwrap_or_default().into_owned());
+        serde_json::Value::from_iter(self.column().map(str::to_owned).into_iter().chain(statuses)).to_string()
+    }
+
+    /// Returns `None` if the table no longer has such a marker.
+    pub fn from_stored(stored: &str, table: &Table, is_loosely_typed: bool) -> Option<Self> {
+        let parts: Vec<String> = serde_json::from_str(stored).ok()?;
+        let Some((name, statuses)) = parts.split_first() else { return Some(Self::Delete) };
+        let column = table.column_named(name).filter(|column| column.is_readable)?;
+        if statuses.is_empty() {
+            return marker(column, None, RelayMode::Log, is_loosely_typed).ok();
+        }
+        let done =
+            statuses.iter().map(|text| status_value(column, text, is_loosely_typed).ok()).collect::<Option<_>>()?;
+        Some(Self::Status(Status { column: name.clone(), is_nullable: column.is_nullable, pending: Value::Null, done }))
+    }
+}
+
+/// Returns whether SQLite takes the text for true.
+fn begins_with_nonzero(text: &str) -> bool {
+    let mut number =
+        text.trim_start_matches([' ', '+', '-']).chars().take_while(|it| it.is_ascii_digit() || *it == '.');
+    number.any(|digit| matches!(digit, '1'..='9'))
+}
+
+/// Returns whether the text is neither a number, a date nor blank. `Dialect::is_word` is the same test in SQL.
+fn is_word(text: &str) -> bool {
+    !begins_with_nonzero(text) && !text.trim_matches(['0', '.', ':', '-', ' ']).is_empty()
 }
 
 /// The binlog has a boolean as a number, and MySQL's `ZEROFILL` pads a 0.
@@ -88,16 +121,26 @@ pub(super) fn marker(
          or it gives a status with its values, as in `{name} from new to sent`; or it says `delete`"
     );
     let marker = match statuses {
-        Some(statuses) => DoneMarker::Status(status(column, statuses)?),
+        Some(statuses) => DoneMarker::Status(status(column, statuses, is_loosely_typed)?),
         None if column.kind == Kind::Bool || is_loosely_typed && column.kind.is_integer() => DoneMarker::Flag(name),
         None if column.kind.is_integer() => DoneMarker::Number(name),
         None if is_time && column.is_nullable => DoneMarker::Time(name),
         None if is_loosely_typed && column.is_nullable => DoneMarker::UndeclaredTime(name),
         None => return Err(advice),
     };
-    let starts_done = match column.default_sql.as_deref() {
-        Some(default) if is_literal(default) => marker.is_done(literal_text(default)),
-        default => default.is_some() && statuses.is_none(),
+    let literal = column.default_sql.as_deref().filter(|it| is_literal(it)).map(literal_text);
+    let is_boolean = |text: &str| ["t", "true", "f", "false"].iter().any(|it| text.eq_ignore_ascii_case(it));
+    let starts_with_word = literal.is_some_and(|text| match marker {
+        DoneMarker::UndeclaredTime(_) => is_word(text),
+        DoneMarker::Flag(_) => is_loosely_typed && is_word(text) && !is_boolean(text),
+        _ => false,
+    });
+    if starts_with_word {
+        return Err(format!("its default is a word: {advice}"));
+    }
+    let starts_done = match literal {
+        Some(text) => marker.is_done(text),
+        None => column.default_sql.is_some() && statuses.is_none(),
     };
     if starts_done || column.is_serial {
         return Err(format!("by its default, a new row would count as delivered: {advice}"));
@@ -113,16 +156,22 @@ fn literal_text(sql: &str) -> &str {
     // MySQL's default for a bit is `b'1'`, which the catalog has quoted again.
     let unwrapped = sql.strip_prefix("'b'").filter(|rest| rest.starts_with('\'')).unwrap_or(sql);
     let bare = || sql.split("::").next().unwrap_or(sql).trim_matches(['(', ')']);
-    unwrapped.split('\'').nth(1).unwrap_or_else(bare)
+    // SQLite stores the keywords `true` and `false` as numbers, whatever the column's type.
+    unwrapped.split('\'').nth(1).unwrap_or_else(|| match bare() {
+        keyword if keyword.eq_ignore_ascii_case("true") => "1",
+        keyword if keyword.eq_ignore_ascii_case("false") => "0",
+        other => other,
+    })
 }
 
-fn status(column: &Column, Statuses { pending, done }: &Statuses) -> Result<Status, String> {
+fn status(column: &Column, Statuses { pending, done }: &Statuses, is_loosely_typed: bool) -> Result<Status, String> {
     let pending = match pending {
-        Some(text) => status_value(column, &text.value)?,
+        Some(text) => status_value(column, &text.value, is_loosely_typed)?,
         None if column.is_nullable => Value::Null,
         None => return Err("it is NOT NULL: name another value after `from`".into()),
     };
-    let done = done.iter().map(|text| status_value(column, &text.value)).collect::<Result<Vec<_>, _>>()?;
+    let done =
+        done.iter().map(|text| status_value(column, &text.value, is_loosely_typed)).collect::<Result<Vec<_>, _>>()?;
     // A collation may ignore case.
     let folded = |value: &Value| value.to_json().to_lowercase();
     if done.iter().any(|value| folded(value) == folded(&pending)) {
@@ -131,7 +180,7 @@ fn status(column: &Column, Statuses { pending, done }: &Statuses) -> Result<Stat
     Ok(Status { column: column.name.clone(), is_nullable: column.is_nullable, pending, done })
 }
 
-fn status_value(column: &Column, text: &str) -> Result<Value, String> {
+fn status_value(column: &Column, text: &str, is_loosely_typed: bool) -> Result<Value, String> {
     if let Some(labels) = &column.labels {
         let is_label = labels.iter().any(|label| label == text);
         return if is_label { Ok(Value::text(text)) } else { Err(format!("its values are {}", quoted(labels))) };
@@ -140,9 +189,11 @@ fn status_value(column: &Column, text: &str) -> Result<Value, String> {
     match &column.kind {
         Kind::Text => Ok(Value::text(text)),
         Kind::Untyped => Ok(number.unwrap_or_else(|_| Value::text(text))),
+        Kind::Other | Kind::Decimal if is_loosely_typed => Ok(number.unwrap_or_else(|_| Value::text(text))),
         Kind::Bool => match &*text.to_lowercase() {
             "true" | "1" => Ok(Value::Bool(true)),
             "false" | "0" => Ok(Value::Bool(false)),
+            _ if is_loosely_typed => Ok(Value::text(text)),
             _ => Err(format!("`{text}` is neither `true` nor `false`")),
         },
         kind if kind.is_integer() => number.map_err(|_| format!("`{text}` is not an integer")),

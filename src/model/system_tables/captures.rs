@@ -1,6 +1,8 @@
 //! The system tables, columns and indexes that relays and the log capture require. Their system tables are in the
 //! default schema, so that no change of the rules moves them.
 
+use std::collections::HashMap;
+
 use super::epochs::EPOCHS;
 use super::{
     CASCADES, DELIVERIES, DISPOSITIONS, EVENT_SCHEMAS, FORMAT, JOURNAL, LEASES, LOGS, Location, MissingObject, RELAYS,
@@ -10,7 +12,7 @@ use crate::config::DEFAULT_SLOT;
 use crate::event::stable_hash;
 use crate::model::Model;
 use crate::model::catalog::{Catalog, Table};
-use crate::model::relay::{Relay, RelayIndex};
+use crate::model::relay::{DoneMarker, Relay, RelayIndex};
 use crate::problem::{Problems, Span};
 
 /// Something that `migrate` adds to a polled table.
@@ -21,6 +23,8 @@ pub enum RelayObject {
     Index(RelayIndex),
     /// The table's row in `RELAYS`. Inserting it is what applies `relay-start`.
     Start,
+    /// The record in that row of a new `relay-done`.
+    Marker,
 }
 
 /// A polled relay table, with the schema that contains its system tables.
@@ -55,6 +59,7 @@ impl PolledTable {
                 format!("the index `{}` of `{name}`", self.relay.index_name(&self.table, index))
             }
             RelayObject::Start => format!("the start of relaying `{name}`"),
+            RelayObject::Marker => format!("the record of the `relay-done` of `{name}`"),
         }
     }
 }
@@ -93,9 +98,19 @@ impl SystemTables {
         self.require(catalog, &home.beside(CASCADES.name), &CASCADES, problems);
     }
 
-    /// `started` lists the tables that have a row in `RELAYS`.
-    pub fn require_relays(&mut self, catalog: &Catalog, model: &Model, started: &[String], problems: &mut Problems) {
-        for polled in PolledTable::all(model) {
+    /// `started` has the tables that have a row in `RELAYS`, each with its stored marker.
+    pub fn require_relays(
+        &mut self,
+        catalog: &Catalog,
+        model: &Model,
+        started: &HashMap<String, Option<String>>,
+        problems: &mut Problems,
+    ) {
+        for mut polled in PolledTable::all(model) {
+            let stored = started.get(&polled.table.full_name());
+            let outdated = stored.filter(|stored| **stored != Some(polled.relay.done.to_stored()));
+            polled.relay.former_marker = outdated
+                .and_then(|stored| DoneMarker::from_stored(stored.as_ref()?, &polled.table, catalog.is_loosely_typed));
             let PolledTable { table, relay, .. } = &polled;
             let home = self.require_common(catalog, relay.span, problems);
             for definition in [&RELAYS, &EPOCHS] {
@@ -107,7 +122,8 @@ impl SystemTables {
             let gaps = [
                 (RelayObject::Number, lacks(polled.number_column())),
                 (RelayObject::Done, relay.done.column().is_some_and(lacks)),
-                (RelayObject::Start, !started.contains(&table.full_name())),
+                (RelayObject::Start, stored.is_none()),
+                (RelayObject::Marker, outdated.is_some()),
             ];
             let gaps = gaps.into_iter().filter_map(|(gap, is_missing)| is_missing.then_some(gap));
             let indexes = relay.indexes(table).into_iter().filter(lacks_index).map(RelayObject::Index);

@@ -248,6 +248,8 @@ pub const RELAYS: TableDefinition = TableDefinition {
         column("numbered", ColumnType::BigInt),
         // When the rows were first seen, as JSON. See `store/sql/events/arrivals.rs`.
         column("arrivals", ColumnType::OptionalText),
+        // The `relay-done` that the table was last migrated with. See `DoneMarker::to_stored`.
+        column("marker", ColumnType::OptionalText),
     ],
     key: "name",
     indexes: &[],

@@ -21,7 +21,9 @@ use crate::db::sql::{Driver, Query, SqlDatabase, Workload, quote};
 use crate::db::{Access, Database, Deadline};
 use crate::error::{Error, Result};
 use crate::model::catalog::Table;
-use crate::model::system_tables::{STALLS, SystemTables};
+use crate::model::relay::{Refusal, RowCheck};
+use crate::model::system_tables::{PolledTable, STALLS, SystemTables};
+use crate::value::{Row, Value};
 use epochs::{SqlEpochs, TrackedTable};
 use events::SqlEvents;
 use stalls::SqlStallStore;
@@ -64,6 +66,16 @@ impl<D: Driver> Store for SqlStore<D> {
 
     async fn started_relays(&self, schema: &str) -> Result<Vec<String>> {
         self.read(statements::started_relays(schema)).await
+    }
+
+    async fn relay_markers(&self, schema: &str) -> Result<Vec<(String, Option<String>)>> {
+        self.read(statements::relay_markers(schema)).await
+    }
+
+    async fn check_relay_rows(&self, relay: &PolledTable, check: &RowCheck) -> Result<Option<Refusal>> {
+        let Some(query) = statements::relay::failing_row(relay, check) else { return Ok(None) };
+        let rows = self.database.run(Access::ConsistentRead, Workload::Requests, Deadline::distant(), vec![query]);
+        Ok(refusal(relay, check, rows.await?))
     }
 
     async fn registered_sources(&self, schema: &str, deployment: &str) -> Result<Vec<(String, bool)>> {
@@ -155,6 +167,12 @@ fn event_stores<D: Driver>(table: Arc<SqlEvents<D>>) -> EventStores {
         controls: table.clone(),
         admin: table,
     }
+}
+
+/// `found` is the result of the check's statement.
+fn refusal(polled: &PolledTable, check: &RowCheck, found: Vec<Row>) -> Option<Refusal> {
+    let id = found.into_iter().next()?.pop().and_then(Value::into_text).unwrap_or_default();
+    Some(check.refusal(&polled.table, &polled.relay, &id))
 }
 
 fn to_json(value: &impl serde::Serialize) -> Result<String> {

@@ -4,6 +4,8 @@ mod blocking;
 mod columns;
 mod libraries;
 mod markers;
+mod order;
+mod sent_rows;
 
 use std::collections::{HashMap, HashSet};
 
@@ -127,11 +129,8 @@ async fn every_column_can_be_named_and_bytes_pass_through(engine: Engine) {
 async fn random_ids_keep_their_order_among_instances_that_die(engine: Engine) {
     let schema = format!("CREATE TABLE outbox (id {}, {COLUMNS})", uuid(engine));
     let project = Project::new(engine, &schema, "outbox { relay: poll }").await.with("dispatch.lease = '1s'");
-    if matches!(engine, Engine::Mysql | Engine::SqlServer) {
-        assert_contains(&project.run(&["migrate"]).stderr, &["warning", "keeps no order of its rows"]);
-    }
-    add(&project, 1..=100).await;
     let project = project.migrated();
+    add(&project, 1..=100).await;
     let mut instances = Vec::new();
     for name in ["a", "b", "c"] {
         instances.push(Instance::start(&project, name).await);

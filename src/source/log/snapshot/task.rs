@@ -11,6 +11,8 @@ use super::queue::{Snapshot, SnapshotKind};
 use crate::error::{Error, Result};
 use crate::event::{Event, EventOp, LogDetails, Lsn, Position};
 use crate::model::catalog::Column;
+use crate::model::relay::Refusal;
+use crate::model::system_tables::PolledTable;
 use crate::source::log::cascades::{Node, RowReader};
 use crate::source::log::decode::{ChangeContext, TableDecoder};
 use crate::source::log::markers::marker;
@@ -94,7 +96,10 @@ impl SnapshotTask {
         let names = |columns: Vec<&Column>| columns.iter().map(|it| it.name.clone()).collect();
         let order = match (node, &table.relay, &table.events) {
             (Some(node), ..) => RowOrder::Key(node.key.iter().map(|&at| node.columns[at].name.clone()).collect()),
-            (_, Some(relay), _) => RowOrder::WriteTime(names(relay.sort_columns(table))),
+            (_, Some(relay), _) => {
+                let created = relay.creation_order.map(|column| &table.columns[column]);
+                RowOrder::WriteTime(names(relay.sort_columns(table).into_iter().chain(created).collect()))
+            }
             (_, None, rule) => RowOrder::Key(names(table.columns_at(rule.as_ref().map_or(&[], |rule| &rule.key)))),
         };
         let idle = self.idle_reader.lock().take();
@@ -121,6 +126,21 @@ impl SnapshotTask {
         Ok(Some(reader))
     }
 
+    /// Returns the reason why the table has to stop, if it is a relay whose rows cannot be sent safely.
+    async fn check_relayed_rows(&self) -> Result<Option<String>> {
+        let settings = self.session.settings();
+        let table = settings.model.table_named(&self.table).filter(|_| self.index.is_none());
+        let Some((table, relay)) = table.and_then(|table| Some((table, table.relay.clone()?))) else { return Ok(None) };
+        let rows =
+            PolledTable { table: (**table).clone(), relay, system_schema: settings.model.default_schema.clone() };
+        for check in rows.relay.row_checks() {
+            if let Some(Refusal { message, hint }) = settings.store.check_relay_rows(&rows, &check).await? {
+                return Ok(Some(format!("{message}: {hint}, and send SIGHUP")));
+            }
+        }
+        Ok(None)
+    }
+
     /// Fails with the reason why the table has to stop.
     fn converter(&mut self, settings: &CaptureSettings, relation: &Relation) -> Result<Converter, String> {
         if let Some((node, _)) = &self.index {
@@ -137,6 +157,9 @@ impl SnapshotTask {
     /// Reads the table, and returns the report that ends the task.
     async fn read(&mut self) -> Result<TaskReport> {
         let Some(mut reader) = self.start().await? else { return Ok(TaskReport::Postponed) };
+        if let Some(cause) = self.check_relayed_rows().await? {
+            return Ok(TaskReport::Stopped(cause));
+        }
         let is_resync = matches!(self.snapshot.kind, SnapshotKind::Resync(_));
         let mut limit = FIRST_CHUNK_ROWS;
         // `merge` renumbers the rows. This number survives only as the id of a relay row that has none.

@@ -15,6 +15,7 @@ mod leadership;
 mod leases;
 mod log_sets;
 mod marks;
+mod numbering;
 mod retained;
 mod retry_store;
 mod rewrites;
@@ -24,6 +25,7 @@ mod supersessions;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -34,7 +36,7 @@ use super::statements::TableSql;
 use super::statements::delivery::SinkSlot;
 use super::to_json;
 use crate::db::sql::typed::{FromRow, Typed};
-use crate::db::sql::{Driver, MAX_ROW_LOCKS, Query, SerialTable, Session, SqlDatabase, Workload};
+use crate::db::sql::{Driver, Query, SerialTable, Session, SqlDatabase, Workload};
 use crate::db::{Access, Deadline, HighWaterMark};
 use crate::error::{Error, Result};
 use crate::event::OrderKey;
@@ -60,6 +62,8 @@ pub struct SqlEvents<D> {
     epochs: Option<SqlEpochs<D>>,
     /// The slot of each sink, as of the last registration. A slot stays the same while its sink has a lease.
     slots: Mutex<HashMap<i64, usize>>,
+    /// For a relay: the rows from before `migrate` have passed `RowCheck::Order`.
+    is_backlog_checked: AtomicBool,
 }
 
 impl<D: Driver> SqlEvents<D> {
@@ -69,7 +73,14 @@ impl<D: Driver> SqlEvents<D> {
         ttl: Duration,
         epochs: Option<SqlEpochs<D>>,
     ) -> Arc<Self> {
-        Arc::new(Self { database, sql, lease_ttl: ttl, epochs, slots: Mutex::default() })
+        Arc::new(Self {
+            database,
+            sql,
+            lease_ttl: ttl,
+            epochs,
+            slots: Mutex::default(),
+            is_backlog_checked: false.into(),
+        })
     }
 
     async fn session(&self, access: Access) -> Result<D::Session> {
@@ -147,10 +158,11 @@ impl<D: Driver> PendingEvents for SqlEvents<D> {
             rows.extend(session.query(self.sql.unread_from(&slots, unread.from, rest)).await?);
         }
         let batch = self.decode_rows(rows, limit.bytes)?;
+        let ids = Vec::from_iter(batch.rows.iter().map(|row| row.id));
+        self.check_markers(&mut session, &ids).await?;
         let mut recorded = HashMap::new();
         // With one sink, the query's own condition has already excluded every recorded event.
         if sinks.len() > 1 && !batch.rows.is_empty() {
-            let ids = Vec::from_iter(batch.rows.iter().map(|row| row.id));
             let indexes: HashMap<_, _> = sinks.iter().map(|&(index, id)| (id, index)).collect();
             for (event, rows) in self.delivery_rows(&mut session, &ids).await? {
                 let in_summary = sinks.iter().zip(&slots).filter(|(_, sink)| rows.summary.contains(sink.slot));
@@ -247,31 +259,8 @@ impl<D: Driver> PendingEvents for SqlEvents<D> {
         Ok(true)
     }
 
-    /// The rows are chosen in a consistent read, because a read inside a write transaction may
-    /// wait for uncommitted rows, or see a later commit but not an earlier one. The choice is made again if another
-    /// instance has numbered rows in the meantime.
     async fn number_new_rows(&self) -> Result<()> {
-        let Some(numberer) = &self.sql.numberer else { return Ok(()) };
-        loop {
-            let mut session = self.session(Access::ConsistentRead).await?;
-            let keys = session.query(numberer.unnumbered_keys()).await?;
-            if keys.is_empty() {
-                return session.commit().await;
-            }
-            let last = numberer.last_number().fetch_optional(&mut session).await?;
-            session.commit().await?;
-            let Some(last) = last else { return Ok(()) };
-
-            let mut session = self.session(Access::Write).await?;
-            if session.affects_rows(numberer.lock_last_number(last)).await? {
-                let mut queries = Vec::from_iter(self.sql.set_lock_timeout());
-                for keys in keys.chunks(MAX_ROW_LOCKS) {
-                    queries.extend([numberer.assign_numbers(keys), numberer.advance_last_number()]);
-                }
-                return commit_after(session, queries).await;
-            }
-            session.rollback().await;
-        }
+        self.assign_numbers().await
     }
 
     async fn forget_deleted_events(&self) -> Result<()> {

@@ -125,6 +125,7 @@ impl<D: Driver> SqlEvents<D> {
         if events.is_empty() {
             return Ok(());
         }
+        self.check_markers(session, events).await?;
         session.query(self.sql.mark_dispatched(events)).await?;
         if let Some(check) = self.sql.any_still_pending(events)
             && !check.fetch(session).await?.is_empty()

@@ -1,5 +1,6 @@
 //! The statements by which an operator counts, finds, replays and discards events.
 
+use super::relay::{relay_row, update_relay_row};
 use super::{OnFinish, TableSql, text_column, time_column};
 use crate::db::sql::typed::{Lenient, TimeText, Typed, from_row};
 use crate::db::sql::{Dialect, Query};
@@ -88,15 +89,13 @@ impl<D: Dialect> TableSql<D> {
 
     /// These two return `None` for a table that is no relay.
     pub fn arrivals(&self) -> Option<Typed<D, Option<String>>> {
-        let [relays, is_own] = self.relay_row.as_ref()?;
-        Some(Typed::new(format!("SELECT arrivals FROM {relays} WHERE {is_own}"), Vec::new()))
+        Some(Typed::new(format!("SELECT arrivals FROM {}", relay_row::<D>(self.relay.as_ref()?)), Vec::new()))
     }
 
     pub fn set_arrivals(&self, json: &str) -> Option<Query<D>> {
-        let [relays, is_own] = self.relay_row.as_ref()?;
         let mut params = Vec::new();
-        let json = D::text(&mut params, json);
-        Some(Query::command(format!("UPDATE {relays} SET arrivals = {json} WHERE {is_own}"), params))
+        let change = format!("arrivals = {}", D::text(&mut params, json));
+        Some(Query::command(update_relay_row::<D>(self.relay.as_ref()?, &change), params))
     }
 
     pub fn blocked_by_dead(&self, sink: i64, tenant: Option<&str>) -> Typed<D, u64> {

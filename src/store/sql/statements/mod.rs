@@ -60,6 +60,10 @@ pub fn started_relays<D: Dialect>(schema: &str) -> Typed<D, String> {
     Typed::new(format!("SELECT name FROM {}", D::table(schema, RELAYS.name)), Vec::new())
 }
 
+pub fn relay_markers<D: Dialect>(schema: &str) -> Typed<D, (String, Option<String>)> {
+    Typed::new(format!("SELECT name, marker FROM {}", D::table(schema, RELAYS.name)), Vec::new())
+}
+
 pub fn count_live_leases_by_source<D: Dialect>(schema: &str, deployment: &str) -> Typed<D, (String, i64)> {
     let mut params = Vec::new();
     let [sinks, leases] = [SINKS.name, LEASES.name].map(|name| D::table(schema, name));

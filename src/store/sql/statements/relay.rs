@@ -1,25 +1,47 @@
 //! The statements that prepare an application's outbox table for polling, and that number its new rows.
 
+mod order;
+mod row_checks;
+
 use std::marker::PhantomData;
 
 use super::table_name;
 use crate::db::sql::typed::Typed;
 use crate::db::sql::{Dialect, Index, NewRows, Query, Upsert, join, qualified, quote, select};
 use crate::model::catalog::Column;
-use crate::model::relay::{Assigner, DoneMarker, RelayIndex, Status, was_relayed};
+use crate::model::relay::{ARRIVAL_COLUMN, Assigner, DoneMarker, RelayIndex, Status, was_relayed};
 use crate::model::system_tables::{
     ColumnType, DELIVERIES, EPOCHS, PolledTable, RELAY_PREFIX, RELAYS, RelayObject, SystemColumn,
 };
 use crate::store::NO_ID;
 use crate::value::{Kind, Row, Value};
 
-const ARRIVAL_COLUMN: &str = "afterword_arrival";
+pub use row_checks::{failing_row, unexplained_marker_among};
+
 /// More than one read takes, so that a read which returns fewer rows than its limit has seen them all.
 const ROWS_PER_NUMBERING: usize = 8192;
 
+fn relays_table<D: Dialect>(polled: &PolledTable) -> String {
+    format!("{} AS r", D::table(&polled.system_schema, RELAYS.name))
+}
+
+fn is_relay_row<D: Dialect>(polled: &PolledTable) -> String {
+    format!("r.name = {}", D::literal(&polled.table.full_name()))
+}
+
 /// The text after FROM for the table's row in `RELAYS`.
-fn relay_row<D: Dialect>(PolledTable { table, system_schema, .. }: &PolledTable) -> String {
-    format!("{} AS r WHERE r.name = {}", D::table(system_schema, RELAYS.name), D::literal(&table.full_name()))
+pub(super) fn relay_row<D: Dialect>(polled: &PolledTable) -> String {
+    format!("{} WHERE {}", relays_table::<D>(polled), is_relay_row::<D>(polled))
+}
+
+pub(super) fn update_relay_row<D: Dialect>(polled: &PolledTable, changes: &str) -> String {
+    format!("{} WHERE {}", D::update("r", &relays_table::<D>(polled), changes), is_relay_row::<D>(polled))
+}
+
+/// Selects an `id` from the first of `rows`, which is the text after FROM.
+fn select_id<D: Dialect>(id: &Column, expression: &str, rows: &str) -> Query<D> {
+    let text = D::select_first(1, &format!("{} FROM {rows}", D::output(id, expression)));
+    Query::new(text, Vec::new(), vec![id.kind.clone()])
 }
 
 /// Returns the column that marks a row as delivered, its value for a delivered row, and its value for a pending one.
@@ -56,7 +78,8 @@ fn is_unmarked<D: Dialect>(polled: &PolledTable, qualifier: &str) -> Option<Stri
     };
     Some(match &polled.relay.done {
         DoneMarker::Time(_) => format!("{marker} IS NULL"),
-        DoneMarker::Flag(_) | DoneMarker::UndeclaredTime(_) => D::is_unset(column?, &marker),
+        DoneMarker::UndeclaredTime(_) => format!("{marker} IS NOT TRUE"),
+        DoneMarker::Flag(_) => D::is_unset(column?, &marker),
         DoneMarker::Number(_) => or_null(format!("{marker} = 0")),
         DoneMarker::Status(Status { done, .. }) => {
             or_null(format!("{marker} NOT IN ({})", join(done.iter().map(status_literal::<D>), ", ")))
@@ -72,6 +95,18 @@ pub fn is_pending<D: Dialect>(polled: &PolledTable) -> String {
     })
 }
 
+/// Like `is_pending`, but also true for a row that has no number yet, and valid before `migrate` has added any column.
+fn is_unsent<D: Dialect>(polled: &PolledTable) -> String {
+    let PolledTable { table, relay, .. } = polled;
+    match (&relay.done, table.column_named(relay.done.column().unwrap_or(polled.number_column()))) {
+        (DoneMarker::Absent, _) | (_, None) => "1 = 1".into(),
+        // Only a relay that has started, and so has its row in `RELAYS`, can have skipped rows.
+        (DoneMarker::Delete, Some(_)) if relay.former_marker.is_none() => "1 = 1".into(),
+        (DoneMarker::Delete, Some(number)) => format!("({} IS NULL OR {})", qualified(number), is_pending::<D>(polled)),
+        (_, Some(_)) => is_pending::<D>(polled),
+    }
+}
+
 fn is_unnumbered<D: Dialect>(polled: &PolledTable) -> String {
     let has_no_number = format!("{} IS NULL", quote(polled.number_column()));
     join([has_no_number].into_iter().chain(is_unmarked::<D>(polled, "")), " AND ")
@@ -85,6 +120,11 @@ fn arrival_column<D: Dialect>() -> Option<&'static str> {
     D::NEEDS_ARRIVAL_COLUMN.then_some(ARRIVAL_COLUMN)
 }
 
+/// The column that orders the rows from before `ARRIVAL_COLUMN`, which all have the same value there.
+fn creation_column<D: Dialect>(polled: &PolledTable) -> Option<&Column> {
+    arrival_column::<D>().and(polled.relay.creation_order).map(|column| &polled.table.columns[column])
+}
+
 pub fn create<D: Dialect>(polled: &PolledTable, object: RelayObject) -> Vec<String> {
     let table = table_name::<D>(&polled.table);
     let number = polled.number_column();
@@ -96,7 +136,7 @@ pub fn create<D: Dialect>(polled: &PolledTable, object: RelayObject) -> Vec<Stri
     match object {
         // Unlike a serial column, an identity needs no further privilege for the role that inserts the rows.
         RelayObject::Number if assigner(polled) == Some(Assigner::Sequence) => {
-            add(number, "bigint GENERATED BY DEFAULT AS IDENTITY")
+            order::renumber_backlog::<D>(polled, add(number, "bigint GENERATED BY DEFAULT AS IDENTITY"))
         }
         RelayObject::Number => {
             let added = add_typed(number, ColumnType::OptionalBigInt);
@@ -106,11 +146,12 @@ pub fn create<D: Dialect>(polled: &PolledTable, object: RelayObject) -> Vec<Stri
         RelayObject::Index(index) => {
             let done = relay.done.column();
             let order = relay.order.map(|column| &*polled.table.columns[column].name);
+            let created = creation_column::<D>(polled).map(|column| &*column.name);
             let (full_columns, predicate) = match index {
                 RelayIndex::Pending => (vec![done, Some(number)], is_unmarked::<D>(polled, "").unwrap_or_default()),
                 RelayIndex::Numbered => (vec![Some(number)], format!("{} IS NOT NULL", quote(number))),
                 RelayIndex::Unnumbered => {
-                    (vec![Some(number), done, order, arrival_column::<D>()], is_unnumbered::<D>(polled))
+                    (vec![Some(number), done, order, arrival_column::<D>(), created], is_unnumbered::<D>(polled))
                 }
             };
             let index = Index {
@@ -123,7 +164,10 @@ pub fn create<D: Dialect>(polled: &PolledTable, object: RelayObject) -> Vec<Stri
             };
             vec![D::create_index(&table, &index)]
         }
-        RelayObject::Start => start_relaying::<D>(polled),
+        RelayObject::Start => [start_relaying::<D>(polled), create::<D>(polled, RelayObject::Marker)].concat(),
+        RelayObject::Marker => {
+            vec![update_relay_row::<D>(polled, &format!("marker = {}", D::literal(&relay.done.to_stored())))]
+        }
     }
 }
 
@@ -209,6 +253,7 @@ impl<D: Dialect> Numberer<D> {
             None => table.columns_at(table.row_key()).into_iter().cloned().collect(),
         };
         let tiebreaker = table.insertion_order.or(D::ROUGH_INSERT_ORDER).or(arrival_column::<D>()).map(str::to_owned);
+        let tiebreakers = tiebreaker.into_iter().chain(creation_column::<D>(polled).map(qualified));
         let index = relay.existing_index(table, RelayIndex::Unnumbered);
         let query = format!(
             "{outputs} FROM {name} AS t{hint} WHERE {is_unnumbered} ORDER BY {order}",
@@ -216,7 +261,7 @@ impl<D: Dialect> Numberer<D> {
             name = table_name::<D>(table),
             hint = index.map(|name| D::index_hint(&name)).unwrap_or_default(),
             is_unnumbered = is_unnumbered::<D>(polled),
-            order = join(relay.sort_columns(table).into_iter().map(qualified).chain(tiebreaker), ", "),
+            order = join(relay.sort_columns(table).into_iter().map(qualified).chain(tiebreakers), ", "),
         );
         let unnumbered_keys = D::select_first(ROWS_PER_NUMBERING, &query);
         Some(Self { polled: polled.clone(), key, unnumbered_keys, dialect: PhantomData })
@@ -224,7 +269,31 @@ impl<D: Dialect> Numberer<D> {
 
     /// Selects the keys of the next rows to number, in order. Their types are the application's, so they stay raw.
     pub fn unnumbered_keys(&self) -> Query<D> {
-        Query::new(self.unnumbered_keys.clone(), Vec::new(), self.key.iter().map(|it| it.kind.clone()).collect())
+        self.key_query(self.unnumbered_keys.clone())
+    }
+
+    /// Takes the place of `unnumbered_keys` while there is `any_without_arrival`, unless the rules give an order.
+    pub fn unnumbered_keys_by_creation(&self) -> Option<Query<D>> {
+        self.polled.relay.order.is_none().then(|| {
+            let query = order::keys_by_creation::<D>(&self.polled, &Vec::from_iter(&self.key));
+            self.key_query(D::select_first(ROWS_PER_NUMBERING, &query))
+        })
+    }
+
+    fn key_query(&self, text: String) -> Query<D> {
+        Query::new(text, Vec::new(), self.key.iter().map(|it| it.kind.clone()).collect())
+    }
+
+    /// Selects a row if an insert has skipped the arrival number of an unnumbered one. Returns `None` if that cannot
+    /// happen, or if an integer id makes up for it.
+    pub fn any_without_arrival(&self) -> Option<Typed<D, i64>> {
+        let PolledTable { table, relay, .. } = &self.polled;
+        (D::MAY_SKIP_ARRIVAL && !table.columns[relay.id].kind.is_integer()).then(|| {
+            let hint = relay.existing_index(table, RelayIndex::Unnumbered).map(|name| D::index_hint(&name));
+            let rows = format!("{} AS t{}", table_name::<D>(table), hint.unwrap_or_default());
+            let is_unnumbered = is_unnumbered::<D>(&self.polled);
+            Typed::first(1, format!("1 FROM {rows} WHERE {is_unnumbered} AND {ARRIVAL_COLUMN} IS NULL"), Vec::new())
+        })
     }
 
     pub fn last_number(&self) -> Typed<D, i64> {
@@ -232,9 +301,7 @@ impl<D: Dialect> Numberer<D> {
     }
 
     fn update_last_number(&self, value: &str) -> String {
-        let relays = format!("{} AS r", D::table(&self.polled.system_schema, RELAYS.name));
-        let update = D::update("r", &relays, &format!("numbered = {value}"));
-        format!("{update} WHERE name = {}", D::literal(&self.polled.table.full_name()))
+        update_relay_row::<D>(&self.polled, &format!("numbered = {value}"))
     }
 
     /// Locks the last number against other instances. Updates one row, or none if it is no longer `last`.

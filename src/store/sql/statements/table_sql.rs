@@ -13,7 +13,7 @@ use crate::model::relay::{DoneMarker, RelayIndex};
 use crate::model::system_tables::change_sets::{CLAIMS, OUTBOX_WITH_SETS, claims, outbox as columns};
 use crate::model::system_tables::{
     BITMAPS, CASCADES, DELIVERIES, DISPOSITIONS, EVENT_SCHEMAS, HOLDS, JOURNAL, LEASES, LOG_PREFIX, LOG_SETS, LOGS,
-    MARKS, OUTBOX, PENDING, PolledTable, RELAY_PREFIX, RELAYS, SINKS, retry_store_name,
+    MARKS, OUTBOX, PENDING, PolledTable, RELAY_PREFIX, SINKS, retry_store_name,
 };
 use crate::store::OutboxRow;
 use crate::value::{Kind, Value};
@@ -79,8 +79,7 @@ pub struct TableSql<D> {
     row_kinds: Vec<Kind>,
     pub on_finish: OnFinish,
     pub numberer: Option<Numberer<D>>,
-    /// For a relay, the quoted name of `RELAYS`, and the condition for its row there.
-    pub relay_row: Option<[String; 2]>,
+    pub relay: Option<PolledTable>,
     lock_timeout: Option<&'static str>,
     pub has_change_sets: bool,
     /// The quoted names of the system tables.
@@ -148,7 +147,7 @@ impl<D: Dialect> TableSql<D> {
             row_kinds: OutboxRow::kinds(),
             on_finish: OnFinish::DeleteUnparked,
             numberer: None,
-            relay_row: None,
+            relay: None,
             lock_timeout: None,
             has_change_sets: false,
             claims: D::table(system_schema, CLAIMS.name),
@@ -226,10 +225,7 @@ impl<D: Dialect> TableSql<D> {
                 .map_or(TenantSource::None, |at| TenantSource::Column(table.columns[at].clone().into())),
             on_finish: relay::marker::<D>(&relay.done).map_or(OnFinish::Delete, OnFinish::SetMarker),
             numberer: Numberer::new(polled),
-            relay_row: Some([
-                D::table(system_schema, RELAYS.name),
-                format!("name = {}", D::literal(&table.full_name())),
-            ]),
+            relay: Some(polled.clone()),
             lock_timeout: D::SET_LOCK_TIMEOUT,
             ..Self::new(format!("{RELAY_PREFIX}{}", table.full_name()), system_schema, table_name::<D>(table))
         };

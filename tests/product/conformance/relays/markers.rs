@@ -33,8 +33,12 @@ fn cases(engine: Engine) -> Vec<Case> {
             ("int(3) unsigned zerofill DEFAULT 0", "", "0", "1"),
         ]),
         Engine::Sqlite => cases.extend([
-            ("text", "", "'pending'", "'2024-01-01'"),
-            ("numeric", "", "0", "'2024-01-01'"),
+            ("text DEFAULT ''", "", "''", "'2024-01-01'"),
+            ("numeric DEFAULT 0", "", "0", "'2024-01-01'"),
+            ("numeric DEFAULT false", "", "0.0", "'2024-01-01'"),
+            ("boolean DEFAULT 'f'", "", "'f'", "'t'"),
+            ("boolean", "from N to Y", "'N'", "'Y'"),
+            ("string", "from new to sent", "'new'", "'sent'"),
             ("", "", "0", "'2024-01-01'"),
         ]),
         _ => {}
@@ -78,7 +82,7 @@ async fn polling_heeds_and_sets_every_kind_of_marker(engine: Engine) {
     for (at, (_, values, _, done)) in cases(engine).into_iter().enumerate() {
         let is_marked = match (values, done) {
             (_, "'2024-01-01'") => "mark > '2024-01-01'".to_owned(),
-            (_, "1700000000") => "mark = 1".to_owned(),
+            (_, "1700000000" | "'t'") => "mark = 1".to_owned(),
             (_, "'dropped'") => "mark = 'it''s sent'".to_owned(),
             (_, "-3") => "mark = 2".to_owned(),
             _ => format!("mark = {done}"),
@@ -121,6 +125,10 @@ async fn a_column_that_cannot_mark_rows_is_refused(engine: Engine) {
             ("datetime NULL ON UPDATE current_timestamp", "", "the database sets it"),
             ("bit(1) DEFAULT b'1'", "", "by its default"),
         ]);
+    }
+    if engine == Engine::Sqlite {
+        cases
+            .extend([("numeric DEFAULT 1", "", "by its default"), ("text DEFAULT 'new'", "", "its default is a word")]);
     }
     let schema = String::from_iter(cases.iter().enumerate().map(|(at, case)| table(at, "{key}", case.0)));
     let project = Project::new(engine, &schema, "").await;

@@ -8,6 +8,7 @@ use crate::support::{App, Engine};
 
 on_every_log!(the_rules_of_the_manual_relay_each_library_from_the_log);
 on!(the_rules_of_the_manual_poll_each_library_that_allows_it, postgres Postgres, mysql Mysql);
+on!(the_polling_rules_work_on_a_database_without_a_log, sqlite Sqlite; true);
 
 const PAGE: &str = include_str!("../../../../docs/outbox-libraries.md");
 
@@ -20,7 +21,7 @@ struct Library {
     row: [&'static str; 2],
     /// The event's `type`, `subject` and `data`.
     event: [&'static str; 3],
-    /// What a delivered row satisfies, for a library whose rules poll. Empty if such a row is deleted.
+    /// What a delivered row satisfies, for a library that has rules to poll. Empty if such a row is deleted.
     delivered: Option<&'static str>,
 }
 
@@ -59,7 +60,7 @@ const LIBRARIES: [Library; 10] = [
             "{uuid}, 'shop.Listener.on(shop.OrderPaid)', 'shop.OrderPaid', {payload}, {time}",
         ],
         event: ["shop.OrderPaid", "", PAYLOAD],
-        delivered: None,
+        delivered: Some("published_at IS NOT NULL AND completion_date IS NULL"),
     },
     Library {
         name: "MassTransit",
@@ -73,7 +74,7 @@ const LIBRARIES: [Library; 10] = [
                '{"message": {"n": #}}', '00000000-0000-0000-0000-000000000007'"#,
         ],
         event: ["urn:message:Shop:OrderPaid", "00000000-0000-0000-0000-000000000007", r#"{"message": {"n": #}}"#],
-        delivered: None,
+        delivered: Some(""),
     },
     Library {
         name: "DotNetCore.CAP",
@@ -86,7 +87,7 @@ const LIBRARIES: [Library; 10] = [
             r#"175000000000000000#, 'v1', 'order.paid', '{"Headers": {}, "Value": #}', 0, {time}, 'Scheduled'"#,
         ],
         event: ["order.paid", "", r#"{"Headers": {}, "Value": #}"#],
-        delivered: None,
+        delivered: Some(r#"published_at IS NOT NULL AND "StatusName" = 'Scheduled'"#),
     },
     Library {
         name: "Symfony Messenger",
@@ -151,15 +152,27 @@ const LIBRARIES: [Library; 10] = [
     },
 ];
 
+fn has_schemas(engine: Engine) -> bool {
+    matches!(engine, Engine::Postgres | Engine::SqlServer)
+}
+
 impl Library {
-    fn rules(&self) -> &'static str {
-        let (_, section) = PAGE.split_once(&format!("\n## {}\n", self.name)).expect(self.name);
-        section.split("```").nth(1).unwrap().trim_start_matches("css")
+    /// Returns each set of rules that the manual gives.
+    fn rule_sets(&self) -> Vec<&'static str> {
+        let (_, rest) = PAGE.split_once(&format!("\n## {}\n", self.name)).expect(self.name);
+        let section = rest.split("\n## ").next().unwrap();
+        section.split("```").filter_map(|block| block.strip_prefix("css")).collect()
     }
 
-    /// MySQL has no schemas within a database, so CAP puts the dot in the table's name there.
+    /// Returns the rules with `relay: mode`, or else the only ones.
+    fn rules(&self, mode: &str) -> &'static str {
+        let sets = self.rule_sets();
+        sets.iter().find(|rules| rules.contains(&format!("relay: {mode}"))).unwrap_or(&sets[0])
+    }
+
+    /// MySQL and SQLite have no schemas within a database, so CAP puts the dot in the table's name there.
     fn table(&self, engine: Engine) -> &'static str {
-        if engine == Engine::Mysql && self.table == "cap.published" { r#""cap.published""# } else { self.table }
+        if !has_schemas(engine) && self.table == "cap.published" { r#""cap.published""# } else { self.table }
     }
 
     fn create(&self, engine: Engine) -> String {
@@ -183,7 +196,7 @@ impl Library {
     #[track_caller]
     fn assert_relayed(&self, app: &App, events: &[Value], number: usize) {
         let table = self.table.replace('"', "");
-        let is_on_own_schema = app.db.engine == Engine::Postgres && table.contains('.');
+        let is_on_own_schema = has_schemas(app.db.engine) && table.contains('.');
         let source = if is_on_own_schema { table } else { app.db.expand_schema(&format!("{{schema}}.{table}")) };
         let own = events.iter().filter(|event| event["source"] == source);
         let own = Vec::from_iter(own.map(|event| json!([event["type"], event["subject"], event["data"]])));
@@ -194,13 +207,14 @@ impl Library {
 }
 
 /// Returns a schema in which each table has one row, and the manual's rules.
-fn files(engine: Engine, libraries: &[&Library]) -> (String, String) {
+fn files(engine: Engine, libraries: &[&Library], mode: &str) -> (String, String) {
     let others =
         "CREATE TABLE watermill_offsets_orders (consumer_group varchar(255) PRIMARY KEY, offset_acked bigint);";
     let tables = libraries.iter().map(|library| library.create(engine) + &library.insert(engine, 1));
-    let schema = format!("{}{others}{}", engine.pick("", "CREATE SCHEMA cap;", "", ""), String::from_iter(tables));
-    let rules = String::from_iter(libraries.iter().map(|library| library.rules()));
-    (schema, if engine == Engine::Mysql { rules.replace("cap.published", r#""cap.published""#) } else { rules })
+    let schema =
+        format!("{}{others}{}", if has_schemas(engine) { "CREATE SCHEMA cap;" } else { "" }, String::from_iter(tables));
+    let rules = String::from_iter(libraries.iter().map(|library| library.rules(mode)));
+    (schema, if has_schemas(engine) { rules } else { rules.replace("cap.published", r#""cap.published""#) })
 }
 
 /// Asserts that the rows from before the start are relayed, and then a new row of each table.
@@ -217,9 +231,9 @@ async fn assert_relayed(app: &App, libraries: &[&Library]) {
 }
 
 async fn the_rules_of_the_manual_relay_each_library_from_the_log(engine: Engine) {
-    assert_eq!(PAGE.matches("```css").count(), LIBRARIES.len());
+    assert_eq!(PAGE.matches("```css").count(), LIBRARIES.iter().map(|it| it.rule_sets().len()).sum::<usize>());
     let libraries = Vec::from_iter(&LIBRARIES);
-    let (schema, rules) = files(engine, &libraries);
+    let (schema, rules) = files(engine, &libraries, "log");
     let rules =
         Regex::new("relay-done: delete;?").unwrap().replace_all(&rules, "").replace("relay: poll", "relay: log");
     let app = logged(engine, &schema, &rules).await.serve().await;
@@ -228,14 +242,24 @@ async fn the_rules_of_the_manual_relay_each_library_from_the_log(engine: Engine)
 }
 
 async fn the_rules_of_the_manual_poll_each_library_that_allows_it(engine: Engine) {
-    let libraries = Vec::from_iter(LIBRARIES.iter().filter(|library| library.rules().contains("relay: poll")));
-    let (schema, rules) = files(engine, &libraries);
+    assert_polled(engine, |library| library.rules("poll").contains("relay: poll")).await;
+}
+
+async fn the_polling_rules_work_on_a_database_without_a_log(engine: Engine) {
+    assert_polled(engine, |library| library.rule_sets().len() > 1).await;
+}
+
+async fn assert_polled(engine: Engine, is_chosen: fn(&&Library) -> bool) {
+    let libraries = Vec::from_iter(LIBRARIES.iter().filter(is_chosen));
+    assert!(libraries.len() >= 3);
+    let (schema, rules) = files(engine, &libraries, "poll");
     let app = App::start(engine, &schema, &rules).await;
     assert_relayed(&app, &libraries).await;
     for library in libraries {
+        let table = library.table(engine);
         match library.delivered.expect(library.name) {
-            "" => app.db.await_count(library.table, 0).await,
-            condition => app.db.await_count(&format!("{} WHERE {condition}", library.table), 2).await,
+            "" => app.db.await_count(table, 0).await,
+            condition => app.db.await_count(&format!("{table} WHERE {condition}"), 2).await,
         }
     }
 }

@@ -72,9 +72,6 @@ impl Builder<'_> {
         for key in table.tenant_via.iter().chain(&table.possible_tenant_keys) {
             self.select(&model.tables[key.fk.parent], &key.fk.referenced, Reason::required("finding a row's tenant"));
         }
-        for &(descendant, _) in &table.stricter_descendants {
-            self.for_matching(&model.tables[descendant]);
-        }
     }
 
     fn select_for_update(&mut self, table: &Table, reason: Reason) {

@@ -17,7 +17,7 @@ use crate::db::sql::{Dialect, Probe, Query};
 use crate::db::{Lock, mysql, postgres, sqlite};
 use crate::event::{Lsn, OrderKey};
 use crate::model::catalog::{Column, Table};
-use crate::model::relay::Relay;
+use crate::model::relay::{Relay, RowCheck};
 use crate::model::system_tables::change_sets::{self, ChangeSetTables, OUTBOX_WITH_SETS};
 use crate::model::system_tables::{ColumnType, OUTBOX, PolledTable, SystemColumn, SystemTables, TableDefinition};
 use crate::problem::Problems;
@@ -162,6 +162,19 @@ fn all_statements<D: Dialect>(render: fn(Query<D>) -> String) -> String {
     show!(* "relay", sql: set_lock_timeout(), any_still_pending(ids), reopen_events(ids), arrivals(), set_arrivals("[]"));
     show!("relay", numberer: unnumbered_keys(), last_number(), lock_last_number(9),
         assign_numbers(&[vec![Value::Int(1)]]), advance_last_number());
+    show!("relay": relay_markers("app"));
+
+    let mut random_ids = polled(Table { name: "events".into(), is_clustered: true, ..table(&OUTBOX) });
+    random_ids.relay.id = 1;
+    random_ids.relay.creation_order = random_ids.table.column_position("created_at");
+    let sql = TableSql::<D>::for_relay(&random_ids);
+    let numberer = sql.numberer.as_ref().unwrap();
+    show!(* "relay with random ids", numberer: any_without_arrival(), unnumbered_keys_by_creation());
+    for check in [RowCheck::Order, RowCheck::MarkerValues] {
+        if let Some(query) = relay::failing_row::<D>(&random_ids, &check) {
+            show!(@ "relay with random ids", failing_row, query);
+        }
+    }
 
     let sql = TableSql::<D>::for_retry_store("app", "afterword", true);
     let checkpoint = &CheckpointWrite {

@@ -89,4 +89,6 @@ UPDATE "dbo"."Lines" SET "published_at" = SYSUTCDATETIME() WHERE "published_at" 
 
 INSERT INTO "dbo"."__afterword_relays" (name, skipped, numbered) SELECT name, skipped, numbered FROM (SELECT N'dbo.Lines', 0, coalesce((SELECT max("afterword_order") FROM "dbo"."Lines"), 0)) AS excluded (name, skipped, numbered) WHERE NOT EXISTS (SELECT 1 FROM "dbo"."__afterword_relays" AS t WITH (FORCESEEK, UPDLOCK, HOLDLOCK) WHERE t.name = excluded.name COLLATE Latin1_General_BIN2)
 
+UPDATE r SET marker = N'["published_at"]' FROM "dbo"."__afterword_relays" AS r WHERE r.name = N'dbo.Lines'
+
 CREATE INDEX "afterword_84287bd7_unnumbered" ON "dbo"."Lines" ("afterword_order", "published_at", "afterword_arrival")

@@ -172,6 +172,9 @@ DELETE FROM "app"."__afterword_leases" WHERE sink_id = 5
 -- controls: pause_sink
 UPDATE "app"."__afterword_sinks" SET paused_ms = coalesce(paused_ms, CAST(UNIX_TIMESTAMP(NOW(3)) * 1000 AS signed)), paused_by = 'ann' WHERE sink_id = 5
 
+-- controls: pause_running_sink
+UPDATE "app"."__afterword_sinks" SET paused_ms = CAST(UNIX_TIMESTAMP(NOW(3)) * 1000 AS signed), paused_by = 'ann' WHERE sink_id = 5 AND paused_ms IS NULL
+
 -- controls: resume_sink
 UPDATE "app"."__afterword_sinks" SET paused_ms = NULL, paused_by = NULL, stopped = FALSE WHERE sink_id = 5 AND paused_by = 'ann'
 
@@ -329,10 +332,10 @@ SELECT 1 FROM "app"."events" AS t WHERE t."afterword_order" IN (1,2) AND t."publ
 UPDATE "app"."events" AS t SET "published_at" = NULL WHERE t."afterword_order" IN (1,2)
 
 -- relay: arrivals
-SELECT arrivals FROM "app"."__afterword_relays" WHERE name = 'app.events'
+SELECT arrivals FROM "app"."__afterword_relays" AS r WHERE r.name = 'app.events'
 
 -- relay: set_arrivals
-UPDATE "app"."__afterword_relays" SET arrivals = '[]' WHERE name = 'app.events'
+UPDATE "app"."__afterword_relays" AS r SET arrivals = '[]' WHERE r.name = 'app.events'
 
 -- relay: unnumbered_keys
 SELECT t."id" FROM "app"."events" AS t WHERE "afterword_order" IS NULL AND "published_at" IS NULL ORDER BY t."id", afterword_arrival LIMIT 8192
@@ -341,13 +344,25 @@ SELECT t."id" FROM "app"."events" AS t WHERE "afterword_order" IS NULL AND "publ
 SELECT numbered FROM "app"."__afterword_relays" AS r WHERE r.name = 'app.events'
 
 -- relay: lock_last_number
-UPDATE "app"."__afterword_relays" AS r SET numbered = r.numbered WHERE name = 'app.events' AND r.numbered = 9
+UPDATE "app"."__afterword_relays" AS r SET numbered = r.numbered WHERE r.name = 'app.events' AND r.numbered = 9
 
 -- relay: assign_numbers
 UPDATE (SELECT j.c0 AS c0, j.n FROM (SELECT c0, n FROM JSON_TABLE('[{"c0":"1"}]', '$[*]' COLUMNS (n FOR ORDINALITY, c0 bigint PATH '$.c0')) u WHERE 1 = 1) j WHERE 1 = 1) m STRAIGHT_JOIN "app"."events" AS t FORCE INDEX (PRIMARY) SET "afterword_order" = (SELECT numbered FROM "app"."__afterword_relays" AS r WHERE r.name = 'app.events') + m.n WHERE t."id" = m.c0
 
 -- relay: advance_last_number
-UPDATE "app"."__afterword_relays" AS r SET numbered = coalesce((SELECT max("afterword_order") FROM "app"."events" WHERE "afterword_order" > r.numbered), r.numbered) WHERE name = 'app.events'
+UPDATE "app"."__afterword_relays" AS r SET numbered = coalesce((SELECT max("afterword_order") FROM "app"."events" WHERE "afterword_order" > r.numbered), r.numbered) WHERE r.name = 'app.events'
+
+-- relay: relay_markers
+SELECT name, marker FROM "app"."__afterword_relays"
+
+-- relay with random ids: any_without_arrival
+SELECT 1 FROM "app"."events" AS t WHERE "afterword_order" IS NULL AND "published_at" IS NULL AND afterword_arrival IS NULL LIMIT 1
+
+-- relay with random ids: unnumbered_keys_by_creation
+SELECT w.c0 FROM (SELECT u.*, max(CASE WHEN arrival > 0 THEN 0 ELSE 1 END) OVER (PARTITION BY key_hash, is_new) AS needs_time FROM (SELECT t."id" AS c0, 0 AS arrival, CASE WHEN 0 = 0 THEN 0 ELSE 1 END AS is_new, t."created_at" AS created, SHA2(t."aggregate", 256) AS key_hash FROM "app"."events" AS t WHERE 1 = 1 AND 1 = 1) u) w ORDER BY is_new, CASE WHEN needs_time = 0 THEN arrival END, created, arrival LIMIT 8192
+
+-- relay with random ids: failing_row
+SELECT w.c0 FROM (SELECT c0, arrival, created, CASE WHEN arrival > 0 THEN 0 ELSE 1 END AS lacks_arrival, max(CASE WHEN arrival > 0 THEN 0 ELSE 1 END) OVER (PARTITION BY key_hash, is_new) AS needs_time, count(*) OVER (PARTITION BY key_hash, is_new) AS row_count, count(*) OVER (PARTITION BY key_hash, is_new, created) AS ties, max(arrival) OVER (PARTITION BY key_hash, is_new ORDER BY created, arrival ROWS UNBOUNDED PRECEDING) AS highest_arrival FROM (SELECT t."aggregate" AS c0, 0 AS arrival, CASE WHEN 0 = 0 THEN 0 ELSE 1 END AS is_new, t."created_at" AS created, SHA2(t."aggregate", 256) AS key_hash FROM "app"."events" AS t WHERE 1 = 1 AND 1 = 1) u) w WHERE lacks_arrival = 1 AND ties > 1 OR needs_time = 1 AND (created IS NULL AND row_count > 1 OR arrival < highest_arrival) LIMIT 1
 
 -- leadership: insert_slot_if_missing
 INSERT INTO "app"."__afterword_logs" (slot, deployment, lease_id, instance_id, instance, expires_ms) VALUES ('afterword', '', 0, 0, '', 0) ON DUPLICATE KEY UPDATE slot = slot

@@ -172,6 +172,9 @@ DELETE FROM "app"."__afterword_leases" WHERE sink_id = 5
 -- controls: pause_sink
 UPDATE "app"."__afterword_sinks" SET paused_ms = coalesce(paused_ms, (extract(epoch FROM clock_timestamp()) * 1000)::int8), paused_by = $1::text WHERE sink_id = 5
 
+-- controls: pause_running_sink
+UPDATE "app"."__afterword_sinks" SET paused_ms = (extract(epoch FROM clock_timestamp()) * 1000)::int8, paused_by = $1::text WHERE sink_id = 5 AND paused_ms IS NULL
+
 -- controls: resume_sink
 UPDATE "app"."__afterword_sinks" SET paused_ms = NULL, paused_by = NULL, stopped = FALSE WHERE sink_id = 5 AND paused_by = $1::text
 
@@ -332,10 +335,10 @@ SELECT 1 FROM "app"."events" AS t WHERE t."afterword_order" = ANY($1) AND t."pub
 UPDATE "app"."events" AS t SET "published_at" = NULL WHERE t."afterword_order" = ANY($1)
 
 -- relay: arrivals
-SELECT arrivals FROM "app"."__afterword_relays" WHERE name = E'app.events'
+SELECT arrivals FROM "app"."__afterword_relays" AS r WHERE r.name = E'app.events'
 
 -- relay: set_arrivals
-UPDATE "app"."__afterword_relays" SET arrivals = $1::text WHERE name = E'app.events'
+UPDATE "app"."__afterword_relays" AS r SET arrivals = $1::text WHERE r.name = E'app.events'
 
 -- relay: unnumbered_keys
 SELECT t."id" FROM "app"."events" AS t WHERE "afterword_order" IS NULL AND "published_at" IS NULL ORDER BY t."id", age(xmin) DESC, cmin::text::int8, ctid LIMIT 8192
@@ -344,13 +347,22 @@ SELECT t."id" FROM "app"."events" AS t WHERE "afterword_order" IS NULL AND "publ
 SELECT numbered FROM "app"."__afterword_relays" AS r WHERE r.name = E'app.events'
 
 -- relay: lock_last_number
-UPDATE "app"."__afterword_relays" AS r SET numbered = r.numbered WHERE name = E'app.events' AND r.numbered = $1
+UPDATE "app"."__afterword_relays" AS r SET numbered = r.numbered WHERE r.name = E'app.events' AND r.numbered = $1
 
 -- relay: assign_numbers
 UPDATE "app"."events" AS t SET "afterword_order" = (SELECT numbered FROM "app"."__afterword_relays" AS r WHERE r.name = E'app.events') + m.n FROM (SELECT c0::int8 AS c0, n FROM unnest($1) WITH ORDINALITY AS u(c0, n)) m WHERE t."id" = m.c0
 
 -- relay: advance_last_number
-UPDATE "app"."__afterword_relays" AS r SET numbered = coalesce((SELECT max("afterword_order") FROM "app"."events" WHERE "afterword_order" > r.numbered), r.numbered) WHERE name = E'app.events'
+UPDATE "app"."__afterword_relays" AS r SET numbered = coalesce((SELECT max("afterword_order") FROM "app"."events" WHERE "afterword_order" > r.numbered), r.numbered) WHERE r.name = E'app.events'
+
+-- relay: relay_markers
+SELECT name, marker FROM "app"."__afterword_relays"
+
+-- relay with random ids: unnumbered_keys_by_creation
+SELECT w.c0 FROM (SELECT u.*, max(CASE WHEN arrival > 0 THEN 0 ELSE 1 END) OVER (PARTITION BY key_hash, is_new) AS needs_time FROM (SELECT t."id" AS c0, 0 AS arrival, CASE WHEN 0 = 0 THEN 0 ELSE 1 END AS is_new, t."created_at" AS created, CAST(t."aggregate" AS text) AS key_hash FROM "app"."events" AS t WHERE 1 = 1 AND 1 = 1) u) w ORDER BY is_new, CASE WHEN needs_time = 0 THEN arrival END, created, arrival LIMIT 8192
+
+-- relay with random ids: failing_row
+SELECT (w.c0)::text FROM (SELECT c0, arrival, created, CASE WHEN arrival > 0 THEN 0 ELSE 1 END AS lacks_arrival, max(CASE WHEN arrival > 0 THEN 0 ELSE 1 END) OVER (PARTITION BY key_hash, is_new) AS needs_time, count(*) OVER (PARTITION BY key_hash, is_new) AS row_count, count(*) OVER (PARTITION BY key_hash, is_new, created) AS ties, max(arrival) OVER (PARTITION BY key_hash, is_new ORDER BY created, arrival ROWS UNBOUNDED PRECEDING) AS highest_arrival FROM (SELECT t."aggregate" AS c0, 0 AS arrival, CASE WHEN 0 = 0 THEN 0 ELSE 1 END AS is_new, t."created_at" AS created, CAST(t."aggregate" AS text) AS key_hash FROM "app"."events" AS t WHERE 1 = 1 AND 1 = 1) u) w WHERE lacks_arrival = 1 AND ties > 1 OR needs_time = 1 AND (created IS NULL AND row_count > 1 OR arrival < highest_arrival) LIMIT 1
 
 -- leadership: insert_slot_if_missing
 INSERT INTO "app"."__afterword_logs" (slot, deployment, lease_id, instance_id, instance, expires_ms) VALUES (E'afterword', E'', 0, 0, '', 0) ON CONFLICT DO NOTHING

@@ -250,6 +250,10 @@ DELETE FROM "app"."__afterword_leases" WHERE sink_id = 5
 UPDATE "app"."__afterword_sinks" SET paused_ms = coalesce(paused_ms, DATEDIFF_BIG(millisecond, CAST('1970-01-01' AS datetime2), SYSUTCDATETIME())), paused_by = CAST(@P1 AS nvarchar(4000)) WHERE sink_id = 5
 -- @P1: Text("ann")
 
+-- controls: pause_running_sink
+UPDATE "app"."__afterword_sinks" SET paused_ms = DATEDIFF_BIG(millisecond, CAST('1970-01-01' AS datetime2), SYSUTCDATETIME()), paused_by = CAST(@P1 AS nvarchar(4000)) WHERE sink_id = 5 AND paused_ms IS NULL
+-- @P1: Text("ann")
+
 -- controls: resume_sink
 UPDATE "app"."__afterword_sinks" SET paused_ms = NULL, paused_by = NULL, stopped = 0 WHERE sink_id = 5 AND paused_by = CAST(@P1 AS nvarchar(4000))
 -- @P1: Text("ann")
@@ -488,10 +492,10 @@ UPDATE t SET "published_at" = NULL FROM "app"."events" AS t WHERE t."afterword_o
 -- @P1: Text("[1,2]")
 
 -- relay: arrivals
-SELECT arrivals FROM "app"."__afterword_relays" WHERE name = N'app.events'
+SELECT arrivals FROM "app"."__afterword_relays" AS r WHERE r.name = N'app.events'
 
 -- relay: set_arrivals
-UPDATE "app"."__afterword_relays" SET arrivals = CAST(@P1 AS nvarchar(4000)) WHERE name = N'app.events'
+UPDATE r SET arrivals = CAST(@P1 AS nvarchar(4000)) FROM "app"."__afterword_relays" AS r WHERE r.name = N'app.events'
 -- @P1: Text("[]")
 
 -- relay: unnumbered_keys
@@ -501,7 +505,7 @@ SELECT TOP (8192) t."id" FROM "app"."events" AS t WHERE "afterword_order" IS NUL
 SELECT numbered FROM "app"."__afterword_relays" AS r WHERE r.name = N'app.events'
 
 -- relay: lock_last_number
-UPDATE r SET numbered = r.numbered FROM "app"."__afterword_relays" AS r WHERE name = N'app.events' AND r.numbered = @P1
+UPDATE r SET numbered = r.numbered FROM "app"."__afterword_relays" AS r WHERE r.name = N'app.events' AND r.numbered = @P1
 -- @P1: Integer(9)
 
 -- relay: assign_numbers
@@ -509,7 +513,16 @@ UPDATE t SET "afterword_order" = (SELECT numbered FROM "app"."__afterword_relays
 -- @P1: Text("[{\"n\":\"1\",\"c0\":\"1\"}]")
 
 -- relay: advance_last_number
-UPDATE r SET numbered = coalesce((SELECT max("afterword_order") FROM "app"."events" WHERE "afterword_order" > r.numbered), r.numbered) FROM "app"."__afterword_relays" AS r WHERE name = N'app.events'
+UPDATE r SET numbered = coalesce((SELECT max("afterword_order") FROM "app"."events" WHERE "afterword_order" > r.numbered), r.numbered) FROM "app"."__afterword_relays" AS r WHERE r.name = N'app.events'
+
+-- relay: relay_markers
+SELECT name, marker FROM "app"."__afterword_relays"
+
+-- relay with random ids: unnumbered_keys_by_creation
+SELECT TOP (8192) w.c0 FROM (SELECT u.*, max(CASE WHEN arrival > 0 THEN 0 ELSE 1 END) OVER (PARTITION BY key_hash, is_new) AS needs_time FROM (SELECT t."id" AS c0, 0 AS arrival, CASE WHEN 0 = 0 THEN 0 ELSE 1 END AS is_new, t."created_at" AS created, CAST(t."aggregate" AS nvarchar(max)) COLLATE Latin1_General_BIN2 AS key_hash FROM "app"."events" AS t WHERE 1 = 1 AND 1 = 1) u) w ORDER BY is_new, CASE WHEN needs_time = 0 THEN arrival END, created, arrival
+
+-- relay with random ids: failing_row
+SELECT TOP (1) CAST(w.c0 AS nvarchar(max)) FROM (SELECT c0, arrival, created, CASE WHEN arrival > 0 THEN 0 ELSE 1 END AS lacks_arrival, max(CASE WHEN arrival > 0 THEN 0 ELSE 1 END) OVER (PARTITION BY key_hash, is_new) AS needs_time, count(*) OVER (PARTITION BY key_hash, is_new) AS row_count, count(*) OVER (PARTITION BY key_hash, is_new, created) AS ties, max(arrival) OVER (PARTITION BY key_hash, is_new ORDER BY created, arrival ROWS UNBOUNDED PRECEDING) AS highest_arrival FROM (SELECT t."aggregate" AS c0, 0 AS arrival, CASE WHEN 0 = 0 THEN 0 ELSE 1 END AS is_new, t."created_at" AS created, CAST(t."aggregate" AS nvarchar(max)) COLLATE Latin1_General_BIN2 AS key_hash FROM "app"."events" AS t WHERE 1 = 1 AND 1 = 1) u) w WHERE lacks_arrival = 1 AND ties > 1 OR needs_time = 1 AND (created IS NULL AND row_count > 1 OR arrival < highest_arrival)
 
 -- leadership: insert_slot_if_missing
 INSERT INTO "app"."__afterword_logs" (slot, deployment, lease_id, instance_id, instance, expires_ms) SELECT slot, deployment, lease_id, instance_id, instance, expires_ms FROM (SELECT N'afterword', N'', 0, 0, '', 0) AS excluded (slot, deployment, lease_id, instance_id, instance, expires_ms) WHERE NOT EXISTS (SELECT 1 FROM "app"."__afterword_logs" AS t WITH (FORCESEEK, UPDLOCK, HOLDLOCK) WHERE t.slot = excluded.slot COLLATE Latin1_General_BIN2)

@@ -107,6 +107,7 @@ pub struct Column {
     pub sql_type: String,
     pub equality: Equality,
     /// A text column's collation, if comparisons must apply it explicitly. On PostgreSQL, only a nondeterministic one.
+    /// On SQLite, only that of a key.
     pub collation: Option<String>,
     /// Values can be too long for an index to contain in full.
     pub is_unbounded: bool,

@@ -52,6 +52,21 @@ impl Layout<'_> {
         values.filter(|values| !values.is_empty())
     }
 
+    /// Returns whether the image has all the columns, if only as NULL.
+    pub fn has_columns(&self, image: Image, columns: &[usize]) -> bool {
+        let members = image.members();
+        columns.iter().all(|&column| self.position(image, &members, column).is_some())
+    }
+
+    /// Returns whether an event's subject consists of the columns that name its row now.
+    pub fn has_key_of(&self, schema: &EventSchema) -> bool {
+        let key = key_columns(self.table);
+        let is_same = |(&column, &at): (&usize, &usize)| {
+            schema.fields.get(at).is_some_and(|field| self.fields[column].contains(&&*field.0))
+        };
+        self.former_key.is_none() && key.len() == schema.key.len() && key.iter().zip(&schema.key).all(is_same)
+    }
+
     /// Returns the members that stay, and whether there are others.
     fn split<'i>(&self, image: Image<'i>) -> (Members<'i>, bool) {
         let mut members = image.members();

@@ -3,8 +3,8 @@
 use std::borrow::Cow;
 
 use crate::event;
+use crate::model::Table;
 use crate::model::catalog::Column;
-use crate::model::{ForeignKeyId, Model, Table};
 use crate::value::{Json, Kind, json, temporal};
 
 /// The values of some columns, each as text.
@@ -12,7 +12,8 @@ pub type Key = Vec<String>;
 
 /// Returns the form that all spellings of one value share.
 fn comparable(column: &Column, text: &str) -> String {
-    let is_caseless = column.collation.as_ref().is_some_and(|name| name.ends_with("_ci") || name.contains("_CI_"));
+    let collation = column.collation.as_deref().unwrap_or_default();
+    let is_caseless = collation.ends_with("_ci") || collation.contains("_CI_") || collation == "case_insensitive";
     let parsed = match column.kind {
         Kind::Timestamp | Kind::TimestampTz => temporal::unix_micros(text).map(|micros| micros.to_string()),
         Kind::Float => text.parse::<f64>().ok().map(|number| number.to_string()),
@@ -21,6 +22,8 @@ fn comparable(column: &Column, text: &str) -> String {
             value.write(&mut compact);
             compact
         }),
+        _ if collation == "NOCASE" => Some(text.to_ascii_lowercase()),
+        _ if collation == "RTRIM" => Some(text.trim_end_matches(' ').to_owned()),
         _ => is_caseless.then(|| column.equality.canonical(text).to_lowercase()),
     };
     parsed.unwrap_or_else(|| column.equality.canonical(text).into_owned())
@@ -45,18 +48,4 @@ pub fn subject(key: &Key) -> String {
 /// A relayed event's subject is one value, whatever the key of its table.
 pub fn parse_subject(table: &Table, columns: &[usize], text: &str) -> Option<Key> {
     event::split_subject(text, if table.relay.is_some() { 1 } else { columns.len() })
-}
-
-/// Hashes a row's reference to its parent, given in the form of `comparable_key`. Erasures store the result, so it
-/// depends on no name that a rename changes, and may itself change only with the format version.
-pub fn reference_hash(model: &Model, id: ForeignKeyId, values: &Key) -> i64 {
-    let fk = &model.foreign_keys[id];
-    let (child, parent) = (&model.tables[fk.child], &model.tables[fk.parent]);
-    let schema = parent.identity.id.and_then(|id| model.schema_history.table(id));
-    // A migration can replace the primary key's column with a wider one, which has another id.
-    let other_columns = fk.referenced.iter().filter(|at| !parent.key.contains(at));
-    let ids = format!("{:?}", Vec::from_iter(other_columns.filter_map(|&at| Some(schema?.columns.get(at)?.id))));
-    event::stable_hash(
-        [child.hash_name(), parent.hash_name(), &ids].into_iter().chain(values.iter().map(String::as_str)),
-    )
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::images::Image;
 use super::keys::key_columns;
 use crate::event::Event;
-use crate::model::schema_history::{TableSchema, VersionPeriod};
+use crate::model::schema_history::{ColumnSchema, TableSchema, VersionPeriod};
 use crate::model::{Model, Table};
 use crate::value::temporal;
 
@@ -58,25 +58,25 @@ pub struct Layout<'a> {
     pub former_key: Option<Vec<usize>>,
 }
 
-/// A migration widens a key by copying it to a new column that takes its name, so that counts as the same key.
-fn has_same_key(then: &TableSchema, now: &TableSchema) -> bool {
-    let is_same = |(&old, &new): (&usize, &usize)| {
-        let (old, new) = (&then.columns[old], &now.columns[new]);
-        let are_integers = [old, new].iter().all(|it| it.sql_type.to_ascii_lowercase().contains("int"));
-        old.name == new.name && (old.sql_type == new.sql_type || are_integers)
+/// Returns where a column of an earlier version is now. A migration widens a column by copying it to a new one that
+/// takes its name, and dropping it. While the old one remains, the new one may have other values.
+fn position_now(then: &TableSchema, now: &TableSchema, column: &ColumnSchema) -> Option<usize> {
+    let is_replacement = |new: &ColumnSchema| {
+        let are_integers = [column, new].iter().all(|it| it.sql_type.to_ascii_lowercase().contains("int"));
+        let is_added = then.columns.iter().all(|it| it.id != new.id);
+        is_added && new.name == column.name && (new.sql_type == column.sql_type || are_integers)
     };
-    then.key.len() == now.key.len() && then.key.iter().zip(&now.key).all(is_same)
+    now.columns.iter().position(|it| it.id == column.id).or_else(|| now.columns.iter().position(is_replacement))
 }
 
 impl<'a> Layout<'a> {
     fn new(table: &'a Table, then: &'a TableSchema, now: &TableSchema) -> Self {
-        let keeps_key = has_same_key(then, now);
+        let positions = Vec::from_iter(then.columns.iter().map(|column| position_now(then, now, column)));
         let names = |column: usize, is_payload: bool| {
-            let in_key = now.key.iter().position(|&at| at == column).filter(|_| keeps_key);
-            let id = in_key.map_or(now.columns.get(column), |at| then.columns.get(then.key[at])).map(|it| it.id);
             let names_then = |is_own: bool| {
-                let columns = then.columns.iter().filter(move |it| (Some(it.id) == id) == is_own);
-                columns.flat_map(move |it| it.fields.iter().filter(move |_| is_payload).chain([&it.name]))
+                let columns =
+                    then.columns.iter().zip(&positions).filter(move |(_, at)| (**at == Some(column)) == is_own);
+                columns.flat_map(move |(it, _)| it.fields.iter().filter(move |_| is_payload).chain([&it.name]))
             };
             // A change is detected some time after it is made, so a record can have the names of another version.
             let fields = table.events.iter().flat_map(|rule| &rule.fields);
@@ -86,9 +86,9 @@ impl<'a> Layout<'a> {
             let others = others.filter(|name| names_then(false).all(|taken| taken != *name));
             Vec::from_iter(names_then(true).chain(others).map(String::as_str))
         };
-        let position = |&at: &usize| now.columns.iter().position(|it| it.id == then.columns[at].id);
-        let key = then.key.iter().map(position).collect::<Option<Vec<_>>>().unwrap_or_default();
-        let has_other_key = !keeps_key && !then.key.is_empty() && table.relay.is_none() && key != key_columns(table);
+        let key = then.key.iter().map(|&at| positions[at]).collect::<Option<Vec<_>>>().unwrap_or_default();
+        let has_other_key =
+            key != now.key && !then.key.is_empty() && table.relay.is_none() && key != key_columns(table);
         Self {
             table,
             fields: table.all_columns.iter().map(|&column| names(column, true)).collect(),
@@ -98,10 +98,13 @@ impl<'a> Layout<'a> {
     }
 }
 
+pub fn is_recorded(table: &Table) -> bool {
+    table.events.is_some() || table.history.is_some()
+}
+
 /// The time in which one version of a table had a name.
 struct Period<'a> {
     version: VersionPeriod<'a>,
-    table: &'a Table,
     /// `None` for a table that the erasure does not cover.
     layout: Option<Arc<Layout<'a>>>,
 }
@@ -115,7 +118,7 @@ impl<'a> Layouts<'a> {
     pub fn new(model: &'a Model, is_covered: impl Fn(&Table) -> bool) -> Self {
         static UNKNOWN: std::sync::LazyLock<TableSchema> = std::sync::LazyLock::new(TableSchema::default);
         let mut by_name = foldhash::HashMap::<_, Vec<_>>::default();
-        for table in model.tables.iter().filter(|it| is_covered(it) || it.events.is_some() || it.history.is_some()) {
+        for table in model.tables.iter().filter(|it| is_covered(it) || is_recorded(it)) {
             let mut versions = model.versions_of(table);
             if versions.is_empty() {
                 versions.push(VersionPeriod { schema: &UNKNOWN, since: 0, until: i64::MAX });
@@ -124,7 +127,7 @@ impl<'a> Layouts<'a> {
             for version in versions {
                 let name = if version.until == i64::MAX { &table.aggregate } else { &version.schema.name };
                 let layout = is_covered(table).then(|| Arc::new(Layout::new(table, version.schema, now)));
-                by_name.entry(&**name).or_default().push(Period { version, table, layout });
+                by_name.entry(&**name).or_default().push(Period { version, layout });
             }
         }
         by_name.retain(|_, periods| periods.iter().any(|it| it.layout.is_some()));
@@ -160,10 +163,5 @@ impl<'a> Layouts<'a> {
         let fits = |period: &Period| images.iter().all(|image| image.has_only_columns_of(period.version.schema));
         let can_narrow = periods.len() > 1 && periods.iter().any(fits);
         periods.iter().filter(move |it| !can_narrow || fits(it)).map(|it| it.layout.as_ref())
-    }
-
-    /// Returns the tables that are not covered, and that have had the name which this one has now.
-    pub fn predecessors(&self, table: &Table) -> impl Iterator<Item = &'a Table> {
-        self.0.get(&*table.aggregate).into_iter().flatten().filter(|it| it.layout.is_none()).map(|it| it.table)
     }
 }

@@ -107,7 +107,7 @@ impl<'a> Eraser<'a> {
     pub(super) async fn look_up(&self, rows: &mut ErasedRows<'a>) -> Result<LiveRows> {
         let mut live = LiveRows::default();
         let mut visited = 0;
-        while visited < rows.list.len() || !rows.new_references.is_empty() {
+        while visited < rows.list.len() || !rows.references.unvisited.is_empty() {
             let mut by_table = BTreeMap::<TableId, (&Table, Vec<Key>)>::new();
             for (table, key) in rows.list[visited..].iter().filter(|(it, _)| it.relay.is_none() && !it.is_inaccessible)
             {
@@ -157,11 +157,18 @@ impl<'a> Eraser<'a> {
 
     async fn add_children(&self, rows: &mut ErasedRows<'a>) -> Result<()> {
         let model = &*self.sources.settings.model;
-        for (id, values) in std::mem::take(&mut rows.new_references) {
+        for (id, values) in std::mem::take(&mut rows.references.unvisited) {
             let fk = &model.foreign_keys[id];
-            let child = &model.tables[fk.child];
+            let (parent, child) = (&model.tables[fk.parent], &model.tables[fk.child]);
             for values in values.chunks(KEYS_PER_QUERY).filter(|_| !child.is_inaccessible) {
-                let values = parse_keys(&model.tables[fk.parent], &fk.referenced, values);
+                let values = parse_keys(parent, &fk.referenced, values);
+                if rows.references_other_columns(id) && !parent.is_inaccessible {
+                    let matching = Matching::on(&fk.referenced, &values);
+                    let select = Select::matching(parent, matching, Filter::EVERYTHING, key_columns(parent));
+                    for key in self.database().read(&select).await?.iter().filter_map(|row| to_key(row)) {
+                        rows.add_owner(id, &key);
+                    }
+                }
                 let matching = Matching::children(model, fk, &values);
                 let select = Select::matching(child, matching, Filter::EVERYTHING, key_columns(child));
                 let found = self.database().read(&Select { max_rows: Some(MAX_ROWS + 1), ..select }).await?;

@@ -1,9 +1,11 @@
 //! Searches and rewrites what a log capture stores: the journal, the retry store, undos' restored rows, and the
 //! cascade indexes.
 
+use std::collections::BTreeSet;
+
 use super::images::{Image, delta_images, payloads};
 use super::layouts::Origin;
-use super::matching::ErasedRecord;
+use super::matching::{ErasedRecord, Match};
 use super::rows::ErasedRows;
 use super::{Eraser, StoreCounts, StoreKind};
 use crate::error::Result;
@@ -20,6 +22,10 @@ pub struct FoundInLog {
     blocks_with_deltas: Vec<i64>,
     restored_blocks: Vec<i64>,
     pub indexed: IndexedValues,
+    /// The tables with events that lack their present key.
+    pub keyless: BTreeSet<String>,
+    /// The tables that are gone, and still have events.
+    pub dropped: BTreeSet<String>,
 }
 
 /// The first is the row's key.
@@ -30,7 +36,7 @@ fn restored_images(row: &RestoredRow) -> Vec<Image<'_>> {
 }
 
 fn erase_restored_row(rows: &ErasedRows, row: &mut RestoredRow) {
-    let found = rows.identify_logged(Origin::new(&row.table, None), &row.subject, &restored_images(row));
+    let found = rows.identify(Origin::new(&row.table, None), &restored_images(row)).erased();
     let Some(ErasedRecord { layout, .. }) = found else { return };
     let erase = |payload: &mut String| *payload = layout.erase(Image::Payload(payload, None), None);
     row.payload.iter_mut().for_each(erase);
@@ -42,10 +48,17 @@ fn erase_restored_row(rows: &ErasedRows, row: &mut RestoredRow) {
 }
 
 /// Returns whether the event has values of an erased row, and whether its delta has.
-fn inspect(rows: &mut ErasedRows, event: &Event) -> Result<[bool; 2]> {
+fn inspect(rows: &mut ErasedRows, event: &Event, found: &mut FoundInLog) -> Result<[bool; 2]> {
     let images = if event.relayed.is_none() { [payloads(event), delta_images(event)].concat() } else { Vec::new() };
     rows.follow(Origin::of_event(event), &images)?;
-    let Some(record) = rows.identify_event(event) else { return Ok([false; 2]) };
+    let record = match rows.identify_event(event) {
+        Match::Erased(record) => record,
+        Match::Other => return Ok([false; 2]),
+        Match::Keyless => {
+            found.keyless.insert(event.aggregate.to_string());
+            return Ok([false; 2]);
+        }
+    };
     let has_values = [record.layout.event_has_values(event), record.layout.has_values(&delta_images(event))];
     if has_values.contains(&true) {
         rows.note_erased(&record, &images);
@@ -64,6 +77,9 @@ impl Eraser<'_> {
         let mut found = FoundInLog::default();
         let Some(log) = self.log() else { return Ok(found) };
         let stores = &log.stores.rewrites;
+        let present = rows.present_table_names();
+        let all_names = self.sources.settings.model.schema_history.table_names();
+        let dropped = BTreeSet::from_iter(all_names.filter(|name| !present.contains(name)));
 
         // A busy capture could add blocks faster than they are read, so the search ends at a fixed id. Its second stretch
         // finds the copies of held events that were released, and then pruned, during the first.
@@ -76,7 +92,8 @@ impl Eraser<'_> {
             {
                 after = last.id;
                 for event in events {
-                    let [in_event, in_delta] = inspect(rows, event)?;
+                    let [in_event, in_delta] = inspect(rows, event, &mut found)?;
+                    found.dropped.extend(dropped.get(&*event.aggregate).map(|&name| name.to_owned()));
                     found.events.extend(in_event.then_some((event.id, Some(after))));
                     found.blocks_with_deltas.extend(in_delta.then_some(after));
                     counts.add(StoreKind::Journal, in_event.into());
@@ -85,6 +102,9 @@ impl Eraser<'_> {
             }
         }
 
+        for name in dropped {
+            found.dropped.extend(stores.parked_after(name, i64::MIN).await?.first().map(|_| name.to_owned()));
+        }
         let end = newest_id().await?;
         for table in rows.table_names() {
             let mut after = i64::MIN;
@@ -93,7 +113,7 @@ impl Eraser<'_> {
             {
                 after = last.id;
                 for event in events {
-                    let [in_event, _] = inspect(rows, event)?;
+                    let [in_event, _] = inspect(rows, event, &mut found)?;
                     found.events.extend(in_event.then_some((event.id, None)));
                     counts.add(StoreKind::RetryStore, in_event.into());
                 }
@@ -106,7 +126,7 @@ impl Eraser<'_> {
             for row in &restored {
                 let (origin, images) = (Origin::new(&row.table, None), restored_images(row));
                 rows.follow(origin, &images)?;
-                let erased = rows.identify_logged(origin, &row.subject, &images);
+                let erased = rows.identify(origin, &images).erased();
                 if let Some(record) = erased.filter(|it| it.layout.has_values(&images[1..])) {
                     rows.note_erased(&record, &images);
                     found.restored_blocks.push(block);
@@ -141,12 +161,12 @@ impl Eraser<'_> {
     ) -> Result<()> {
         let Some(log) = self.log() else { return Ok(()) };
         let erase = &|event: &mut Event| {
-            if let Some(record) = rows.identify_event(event) {
+            if let Match::Erased(record) = rows.identify_event(event) {
                 record.layout.erase_event(event, &self.sources.settings);
             }
         };
         let blocks = events.iter().filter_map(|(_, block)| *block).chain(blocks.iter().copied());
-        for block in std::collections::BTreeSet::from_iter(blocks) {
+        for block in BTreeSet::from_iter(blocks) {
             log.stores.rewrites.rewrite_block(block, erase).await?;
         }
         log.stores.rewrites.rewrite_parked(&Vec::from_iter(events.iter().map(|(id, _)| *id)), erase).await

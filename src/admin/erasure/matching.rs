@@ -39,18 +39,18 @@ impl<'a> ErasedRows<'a> {
         key_of: impl Fn(&Layout) -> Match<Key>,
     ) -> Match<ErasedRecord<'a>> {
         let mut erased = None;
-        let mut may_be_other = false;
+        let (mut may_be_other, mut is_keyless) = (false, false);
         for layout in self.layouts.of(origin, images) {
             match layout.map(|layout| (layout, key_of(layout))) {
                 Some((layout, Match::Erased(key))) => _ = erased.get_or_insert((layout.clone(), key)),
-                Some((_, Match::Keyless)) => {}
+                Some((_, Match::Keyless)) => is_keyless = true,
                 Some((_, Match::Other)) | None => may_be_other = true,
             }
         }
         match erased {
             Some((layout, key)) => Match::Erased(ErasedRecord { layout, key, is_ambiguous: may_be_other }),
-            None if may_be_other => Match::Other,
-            None => Match::Keyless,
+            None if is_keyless && !may_be_other => Match::Keyless,
+            None => Match::Other,
         }
     }
 
@@ -59,25 +59,20 @@ impl<'a> ErasedRows<'a> {
         self.match_layouts(origin, images, |layout| self.key_in_images(layout, images))
     }
 
-    /// Like `identify`, for a record of the log. Its subject is quicker to read, but may be of a former primary key.
-    pub fn identify_logged(&self, origin: Origin, subject: &str, images: &[Image]) -> Option<ErasedRecord<'a>> {
-        let key_of = |layout: &Layout| {
-            if self.has_former_keys(layout.table) {
-                self.key_in_images(layout, images)
-            } else {
-                self.key_in_subject(layout, subject)
-            }
-        };
-        self.match_layouts(origin, images, key_of).erased()
-    }
-
-    pub fn identify_event(&self, event: &Event) -> Option<ErasedRecord<'a>> {
+    /// A subject from the log is quicker to read than the images, but may be of a former key.
+    pub fn identify_event(&self, event: &Event) -> Match<ErasedRecord<'a>> {
         let (origin, images) = (Origin::of_event(event), [payloads(event), delta_images(event)].concat());
-        if event.logged.is_some() {
-            self.identify_logged(origin, event.subject.as_deref()?, &images)
-        } else {
-            self.identify(origin, &images).erased()
+        if event.logged.is_none() {
+            return self.identify(origin, &images);
         }
+        let Some(subject) = &event.subject else { return Match::Other };
+        self.match_layouts(origin, &images, |layout| {
+            if event.relayed.is_some() || event.schema.as_ref().is_some_and(|schema| layout.has_key_of(schema)) {
+                self.key_in_subject(layout, subject)
+            } else {
+                self.key_in_images(layout, &images)
+            }
+        })
     }
 
     /// Returns whether a subject from any time, or else any row at all, may be that of an erased row.

@@ -4,7 +4,8 @@
 //! only when a round finds nothing, which also catches whatever an undo, a release or a retry has copied meanwhile.
 //! Every step can be repeated, so an interrupted erasure is finished by running it again.
 //!
-//! - `rows` knows which rows are erased, by their `keys`. `layouts` knows how a record of any age names its table and
+//! - `rows` knows which rows are erased, by their `keys`, and `cascade` adds those that reference them.
+//!   `layouts` knows how a record of any age names its table and
 //!   its columns, `matching` decides whether it is about one of the rows, and `images` removes the values from its JSON.
 //!   None of them does I/O.
 //! - `live` looks the rows up in their own tables.
@@ -13,6 +14,7 @@
 //! - `unsent` takes the events that sinks still wait for out of delivery.
 //! - `records` leaves the record, and `report` tells the operator.
 
+mod cascade;
 mod images;
 mod keys;
 mod layouts;
@@ -36,6 +38,7 @@ use crate::undo::LogUndo;
 use keys::{comparable_key, key_columns};
 use live::LiveRows;
 use log::FoundInLog;
+use records::OpenRecord;
 use report::{StoreCounts, StoreKind};
 use rows::ErasedRows;
 use tables::FoundInTables;
@@ -84,12 +87,12 @@ impl<'a> Eraser<'a> {
         let mut report = ErasureReport::default();
         let of_no_table = self.records_of_no_table(&rows).await?;
         for round in 0..MAX_ROUNDS {
-            let found = self.search(&mut rows, round == 0).await?;
+            let found = self.search(&mut rows, &mut record, round == 0).await?;
             let operator = Operator::as_viewer(self.sources, None).await?;
             let unsent = UnsentEvents::find(&operator, &rows, &found).await?;
             report.add(&found.counts, &unsent);
             report.rows = rows.count_by_table();
-            report.ambiguous_tables.clone_from(&rows.ambiguous_tables);
+            report.ambiguous_tables = rows.ambiguous_tables();
             report.unreachable = self.unreachable(&rows, &found, &of_no_table);
             let (table, key) = &rows.list[0];
             let is_padded = comparable_key(table, key_columns(table), key).iter().any(|it| it != it.trim());
@@ -124,12 +127,12 @@ impl<'a> Eraser<'a> {
 
     /// A search can find further rows or keys, whose records it may already have passed. So it is repeated until it
     /// learns nothing new.
-    async fn search(&self, rows: &mut ErasedRows<'a>, is_first: bool) -> Result<Found> {
+    async fn search(&self, rows: &mut ErasedRows<'a>, record: &mut OpenRecord<'_>, is_first: bool) -> Result<Found> {
         self.await_log(rows).await?;
         self.look_up(rows).await?;
         loop {
             let known = rows.discoveries();
-            self.records.add_erased_children(rows).await?;
+            record.add_erased_children(rows).await?;
             let mut counts = StoreCounts::default();
             let log = self.search_log(rows, &mut counts).await?;
             let tables = self.search_tables(rows, is_first, &mut counts).await?;

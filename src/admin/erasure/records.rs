@@ -3,6 +3,8 @@
 //! It is written before anything is erased, since a later `--cascade` needs the foreign keys that an erasure removes.
 //! The rows of an interrupted cascade are found again through it, and so is a row that was erased without its children.
 
+use std::collections::BTreeSet;
+
 use jiff::Timestamp;
 use serde::Serialize;
 
@@ -46,6 +48,8 @@ pub struct OpenRecord<'a> {
     interrupted: Vec<i64>,
     stored_rows: usize,
     stored_hashes: usize,
+    /// The earlier erasures whose rows this one cascades from. Their hashes are not needed afterwards.
+    continued: BTreeSet<i64>,
 }
 
 fn equals(column: usize, value: Value) -> Filter {
@@ -113,24 +117,8 @@ impl<'a> ErasureRecords<'a> {
             interrupted: completed,
             stored_rows: 0,
             stored_hashes: 0,
+            continued: BTreeSet::new(),
         })
-    }
-
-    /// Adds the rows that referenced one of `rows` until an earlier erasure removed their foreign keys.
-    pub(super) async fn add_erased_children(&self, rows: &mut ErasedRows<'_>) -> Result<()> {
-        let references = rows.reference_hashes();
-        if references.is_empty() {
-            return Ok(());
-        }
-        let has_hashes = Filter::All(vec![equals(NUMBER, Value::Int(0)), Filter::IsNull(PARENT_HASHES).negated()]);
-        scan(self.database, self.table, PARENT_HASHES + 1, has_hashes, |record| {
-            let [table, key, hashes] = [TABLE, KEY, PARENT_HASHES].map(|at| record[at].as_text().unwrap_or_default());
-            let origin = Origin { table: &table, time: record[STARTED].as_int().map_or(Time::Unknown, Time::Micros) };
-            let hashes: Vec<i64> = serde_json::from_str(&hashes).map_err(Error::internal)?;
-            let mut foreign_keys = hashes.iter().filter_map(|hash| references.get(hash));
-            foreign_keys.try_for_each(|&id| rows.add_erased_child(id, origin, &key))
-        })
-        .await
     }
 
     async fn update(&self, columns: &[usize], updates: &[Row]) -> Result<()> {
@@ -141,6 +129,26 @@ impl<'a> ErasureRecords<'a> {
 }
 
 impl OpenRecord<'_> {
+    /// Adds the rows that referenced one of `rows` until an earlier erasure removed their foreign keys.
+    pub async fn add_erased_children(&mut self, rows: &mut ErasedRows<'_>) -> Result<()> {
+        let references = rows.reference_hashes();
+        if references.is_empty() {
+            return Ok(());
+        }
+        let has_hashes = Filter::All(vec![equals(NUMBER, Value::Int(0)), Filter::IsNull(PARENT_HASHES).negated()]);
+        scan(self.records.database, self.records.table, PARENT_HASHES + 1, has_hashes, |record| {
+            let [table, key, hashes] = [TABLE, KEY, PARENT_HASHES].map(|at| record[at].as_text().unwrap_or_default());
+            let origin = Origin { table: &table, time: record[STARTED].as_int().map_or(Time::Unknown, Time::Micros) };
+            let hashes: Vec<i64> = serde_json::from_str(&hashes).map_err(Error::internal)?;
+            for &id in hashes.iter().filter_map(|hash| references.get(hash)) {
+                rows.add_erased_child(id, origin, &key)?;
+                self.continued.extend(record[STARTED].as_int());
+            }
+            Ok(())
+        })
+        .await
+    }
+
     /// Stores those of the rows, and of their parents' hashes, that the record does not have yet.
     pub async fn add_rows(&mut self, rows: &ErasedRows<'_>) -> Result<()> {
         let ErasureRecords { table, database } = self.records;
@@ -161,10 +169,10 @@ impl OpenRecord<'_> {
             writing.finish(inserted).await?;
             self.stored_rows += chunk.len();
         }
-        if self.stored_hashes < rows.parent_hashes.len() {
-            let hashes = Value::text(serde_json::to_string(&rows.parent_hashes).map_err(Error::internal)?);
+        if self.stored_hashes < rows.references.parent_hashes.len() {
+            let hashes = Value::text(serde_json::to_string(&rows.references.parent_hashes).map_err(Error::internal)?);
             self.records.update(&[PARENT_HASHES], &[vec![Value::Int(self.started), Value::Int(0), hashes]]).await?;
-            self.stored_hashes = rows.parent_hashes.len();
+            self.stored_hashes = rows.references.parent_hashes.len();
         }
         Ok(())
     }
@@ -175,6 +183,11 @@ impl OpenRecord<'_> {
         let all = self.interrupted.iter().map(|&started| (started, Value::Null)).chain([(self.started, counts)]);
         let updates =
             Vec::from_iter(all.map(|(id, counts)| vec![Value::Int(id), Value::Int(0), Value::Int(now), counts]));
-        self.records.update(&[FINISHED, COUNTS], &updates).await
+        self.records.update(&[FINISHED, COUNTS], &updates).await?;
+        let cleared = Vec::from_iter(self.continued.iter().map(|&id| vec![Value::Int(id), Value::Int(0), Value::Null]));
+        for chunk in cleared.chunks(ROWS_PER_INSERT) {
+            self.records.update(&[PARENT_HASHES], chunk).await?;
+        }
+        Ok(())
     }
 }

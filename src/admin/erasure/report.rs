@@ -53,7 +53,7 @@ pub struct ErasureReport {
     pub unsent_of_existing_rows: u64,
     /// The unsent deletes that sinks outside this configuration wait for.
     pub unsent_deletes_of_other_sinks: u64,
-    /// The tables with records that were written while names changed, and may be another row's.
+    /// The tables with records that may be another row's.
     pub ambiguous_tables: BTreeSet<String>,
     /// Where else the values may be.
     pub unreachable: Vec<String>,
@@ -83,8 +83,9 @@ impl ErasureReport {
         }
         if !self.ambiguous_tables.is_empty() {
             let tables = quoted(&self.ambiguous_tables);
-            reasons
-                .push(format!("some records of {tables} were written while names changed, and may be another row's"));
+            reasons.push(format!(
+                "some records of {tables} may be another row's, since a name or a unique value was reused"
+            ));
         }
         (!reasons.is_empty()).then(|| reasons.join(", and "))
     }
@@ -104,9 +105,12 @@ impl Eraser<'_> {
             places.push(format!("your own tables, which still have {}", crate::undo::count_rows(live.stored)));
         }
         places.extend(rows.unmatched_records());
+        places.extend(rows.unmatched_children());
         for [name, store] in &tables.keyless {
             places.push(format!("the records of `{name}` in `{store}` that have no key"));
         }
+        places.extend(log.keyless.iter().map(|name| format!("the events of `{name}` that have only a former key")));
+        places.extend(log.dropped.iter().map(|name| format!("the events of `{name}`, which is no present table")));
         places.extend_from_slice(of_no_table);
         for name in &log.indexed.outdated {
             places.push(format!("the cascade index of `{name}`, until `serve` has rebuilt it for these rules"));

@@ -1,37 +1,29 @@
-//! The rows that an erasure covers. With `--cascade` it adds each row that references one of them. No I/O.
+//! The rows that an erasure covers. No I/O.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
-use std::sync::Arc;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
+use super::cascade::References;
 use super::images::Image;
-use super::keys::{Key, comparable_key, key_columns, parse_subject, reference_hash};
-use super::layouts::{Layout, Layouts, Origin};
+use super::keys::{Key, comparable_key, key_columns};
+use super::layouts::{Layout, Layouts, Origin, is_recorded};
 use super::matching::{ErasedRecord, Match};
 use crate::error::{Error, Result};
-use crate::model::{ForeignKeyId, Model, Table, TableId};
-use crate::problem::quoted;
+use crate::model::{Model, Table, TableId};
 
 /// The rows are kept in memory.
 pub const MAX_ROWS: usize = 250_000;
 
 pub struct ErasedRows<'a> {
-    model: &'a Model,
-    cascades: bool,
+    pub model: &'a Model,
+    pub cascades: bool,
     /// Every table that can have such rows.
     tables: BTreeMap<TableId, TableRows>,
     pub layouts: Layouts<'a>,
     /// In the order in which they were found, beginning with the row that the operator named.
     pub list: Vec<(&'a Table, Key)>,
-    /// The values by which each foreign key would reference one of the rows, in the form of `comparable_key`.
-    references: HashMap<ForeignKeyId, HashSet<Key>>,
-    /// The same values as they were found, until `live` has looked for the rows that have them.
-    pub new_references: BTreeMap<ForeignKeyId, Vec<Key>>,
-    /// Without `--cascade`, the `reference_hash` of each parent that the row's records name.
-    pub parent_hashes: BTreeSet<i64>,
-    /// The tables with a record that is to be erased, but may be another row's.
-    pub ambiguous_tables: BTreeSet<String>,
-    /// The tables with a referencing row that an earlier erasure has recorded under a former primary key.
-    lost_children: BTreeSet<&'a str>,
+    pub references: References<'a>,
+    /// The tables with an `ErasedRecord` that is ambiguous.
+    ambiguous: BTreeSet<&'a str>,
 }
 
 /// One table's erased rows. All keys are in the form of `comparable_key`.
@@ -65,19 +57,8 @@ impl<'a> ErasedRows<'a> {
             let former = layout.former_key.clone().map(|columns| (columns, HashMap::new()));
             tables.entry(layout.table.id).or_default().former_keys.extend(former);
         }
-        let (list, references, new_references, parent_hashes, ambiguous_tables, lost_children) = Default::default();
-        Self {
-            model,
-            cascades,
-            tables,
-            layouts,
-            list,
-            references,
-            new_references,
-            parent_hashes,
-            ambiguous_tables,
-            lost_children,
-        }
+        let (list, references, ambiguous) = Default::default();
+        Self { model, cascades, tables, layouts, list, references, ambiguous }
     }
 
     pub fn tables(&self) -> impl Iterator<Item = &'a Table> {
@@ -93,6 +74,11 @@ impl<'a> ErasedRows<'a> {
         self.layouts.names().map(String::from).collect()
     }
 
+    /// Returns the names under which the records of any table that still exists may be stored.
+    pub fn present_table_names(&self) -> BTreeSet<&'a str> {
+        self.model.tables.iter().flat_map(Table::all_names).chain(self.layouts.names()).collect()
+    }
+
     pub fn count_by_table(&self) -> BTreeMap<String, u64> {
         let mut counts = BTreeMap::new();
         for (table, _) in &self.list {
@@ -104,7 +90,7 @@ impl<'a> ErasedRows<'a> {
     /// Returns a number that grows whenever a search may have missed records, because of what it has learnt since.
     pub fn discoveries(&self) -> usize {
         let former_keys = self.tables.values().flat_map(|rows| rows.former_keys.values()).map(HashMap::len);
-        self.list.len() + self.references.values().map(HashSet::len).chain(former_keys).sum::<usize>()
+        self.list.len() + self.references.count() + former_keys.sum::<usize>()
     }
 
     /// Returns whether the row is new.
@@ -125,18 +111,6 @@ impl<'a> ErasedRows<'a> {
         }
         self.list.push((table, key));
         Ok(true)
-    }
-
-    /// `values` returns an erased row's values in the given columns, if it knows them.
-    fn add_references(&mut self, table: &Table, values: impl Fn(&[usize]) -> Option<Key>) {
-        for &id in table.children.iter().filter(|_| self.cascades) {
-            let fk = &self.model.foreign_keys[id];
-            if let Some(values) = values(&fk.referenced).filter(|_| self.tables.contains_key(&fk.child))
-                && self.references.entry(id).or_default().insert(comparable_key(table, &fk.referenced, &values))
-            {
-                self.new_references.entry(id).or_default().push(values);
-            }
-        }
     }
 
     /// Returns the columns of a row's own record from which `follow` can learn more.
@@ -162,109 +136,60 @@ impl<'a> ErasedRows<'a> {
         !self.tables[&table.id].keys.is_empty()
     }
 
-    pub fn has_former_keys(&self, table: &Table) -> bool {
-        !self.tables[&table.id].former_keys.is_empty()
+    /// `key` is in the form of `comparable_key`.
+    pub fn has_row(&self, table: TableId, key: &Key) -> bool {
+        self.tables[&table].keys.contains(key)
     }
 
     /// Learns an erased row's former keys from one of its records. With `--cascade`, it also adds a record's row if
     /// that references an erased one, and learns what may reference it in turn.
     pub fn follow(&mut self, origin: Origin, images: &[Image]) -> Result<()> {
-        if self.cascades
-            && let Match::Erased(child) = self.match_layouts(origin, images, |layout| self.child_key(layout, images))
-            && self.add(child.layout.table, child.key.clone())?
-        {
-            self.note_ambiguity(&child);
+        if self.cascades {
+            self.follow_references(origin, images)?;
         }
-        // A foreign key can reference other columns than the primary key.
-        let has_more = |table: &'a Table| {
-            self.has_former_keys(table)
-                || self.cascades && self.telling_columns(table).any(|column| !key_columns(table).contains(column))
-        };
-        let has_more = self.layouts.named(origin.table).any(|layout| has_more(layout.table));
-        let Some(ErasedRecord { layout, key, .. }) = has_more.then(|| self.identify(origin, images).erased()).flatten()
+        let has_former_keys =
+            self.layouts.named(origin.table).any(|it| !self.tables[&it.table.id].former_keys.is_empty());
+        let Some(ErasedRecord { layout, key, .. }) =
+            has_former_keys.then(|| self.identify(origin, images).erased()).flatten()
         else {
             return Ok(());
         };
-        for image in images {
-            self.add_references(layout.table, |columns| layout.values(*image, columns));
-            for (columns, known) in &mut self.tables.entry(layout.table.id).or_default().former_keys {
-                let values = layout.values(*image, columns);
-                known.extend(values.map(|values| (comparable_key(layout.table, columns, &values), key.clone())));
-            }
+        for (columns, known) in &mut self.tables.entry(layout.table.id).or_default().former_keys {
+            let values = images.iter().filter_map(|image| layout.values(*image, columns));
+            known.extend(values.map(|values| (comparable_key(layout.table, columns, &values), key.clone())));
         }
         Ok(())
-    }
-
-    /// Returns the key of a record's row, if that references an erased one.
-    fn child_key(&self, layout: &Layout, images: &[Image]) -> Match<Key> {
-        let references_erased = |id: &ForeignKeyId| {
-            let (fk, Some(known)) = (&self.model.foreign_keys[*id], self.references.get(id)) else { return false };
-            let parent = &self.model.tables[fk.parent];
-            let mut values = images.iter().filter_map(|image| layout.values(*image, &fk.columns));
-            values.any(|values| known.contains(&comparable_key(parent, &fk.referenced, &values)))
-        };
-        if !layout.table.parents.iter().any(references_erased) {
-            return Match::Other;
-        }
-        let key = images.iter().find_map(|image| layout.values(*image, key_columns(layout.table)));
-        key.map_or(Match::Keyless, Match::Erased)
     }
 
     /// Call this for each record whose values are to be erased.
-    pub fn note_erased(&mut self, record: &ErasedRecord, images: &[Image]) {
+    pub fn note_erased(&mut self, record: &ErasedRecord<'a>, images: &[Image]) {
         self.note_ambiguity(record);
-        let table = record.layout.table;
-        // After a cascade, no values are left below the row for another cascade to find.
-        for &id in table.parents.iter().filter(|_| !self.cascades && !table.children.is_empty()) {
-            let fk = &self.model.foreign_keys[id];
-            for values in images.iter().filter_map(|image| record.layout.values(*image, &fk.columns)) {
-                let values = comparable_key(&self.model.tables[fk.parent], &fk.referenced, &values);
-                self.parent_hashes.insert(reference_hash(self.model, id, &values));
-            }
-        }
+        self.note_parents(&record.layout, images);
     }
 
-    fn note_ambiguity(&mut self, record: &ErasedRecord) {
-        self.ambiguous_tables.extend(record.is_ambiguous.then(|| record.layout.table.aggregate.clone()));
+    pub fn note_ambiguity(&mut self, record: &ErasedRecord<'a>) {
+        self.ambiguous.extend(record.is_ambiguous.then_some(&*record.layout.table.aggregate));
     }
 
-    /// Returns the foreign key that each possible reference to one of the rows belongs to, by `reference_hash`.
-    pub fn reference_hashes(&self) -> HashMap<i64, ForeignKeyId> {
-        let all = self.references.iter().flat_map(|(&id, keys)| keys.iter().map(move |key| (id, key)));
-        all.map(|(id, key)| (reference_hash(self.model, id, key), id)).collect()
-    }
-
-    /// Adds the row that an earlier erasure has recorded, and that referenced one of these rows by this foreign key.
-    pub fn add_erased_child(&mut self, id: ForeignKeyId, origin: Origin, subject: &str) -> Result<()> {
-        let child = &self.model.tables[self.model.foreign_keys[id].child];
-        let has_same_key = |layout: &Arc<Layout>| layout.table.id == child.id && layout.former_key.is_none();
-        let is_comparable = self.layouts.of(origin, &[]).flatten().any(has_same_key);
-        match parse_subject(child, key_columns(child), subject).filter(|_| is_comparable) {
-            Some(key) => _ = self.add(child, key)?,
-            None => _ = self.lost_children.insert(&child.aggregate),
-        }
-        Ok(())
+    /// Returns the tables with a record that is to be erased, but may be another row's.
+    pub fn ambiguous_tables(&self) -> BTreeSet<String> {
+        self.ambiguous.iter().copied().chain(self.children_by_reused_values()).map(String::from).collect()
     }
 
     /// Describes the records that may be about an erased row, although nothing that is stored says so.
     pub fn unmatched_records(&self) -> BTreeSet<String> {
-        let lost =
-            |name| format!("the rows that point at a row of `{name}` which was erased under a former primary key");
-        let mut records = BTreeSet::from_iter(self.lost_children.iter().map(lost));
+        let mut records = BTreeSet::new();
         for table in self.tables().filter(|table| self.list.iter().any(|(it, _)| it.id == table.id)) {
             let name = &table.aggregate;
             if self.tables[&table.id].former_keys.values().any(HashMap::is_empty) {
                 records.insert(format!("the records of `{name}` that have only its former primary key"));
             }
-            for other in self.layouts.predecessors(table).map(|it| &it.aggregate) {
+            // Foreign keys stay with a table that a migration has swapped out.
+            let matters = |it: &&Table| is_recorded(it) || self.cascades && !it.children.is_empty();
+            let had_name = |it: &&Table| self.model.versions_of(it).iter().any(|then| then.schema.name == *name);
+            for other in self.model.tables.iter().filter(|it| !self.covers(it)).filter(matters).filter(had_name) {
+                let other = &other.aggregate;
                 records.insert(format!("the records of `{other}`, which was once `{name}`: erase the row there too"));
-            }
-            for id in table.children.iter().filter(|id| self.cascades && !self.references.contains_key(id)) {
-                let fk = &self.model.foreign_keys[*id];
-                let (child, columns) = (&self.model.tables[fk.child], table.columns_at(&fk.referenced));
-                let columns = quoted(columns.iter().map(|column| &column.name));
-                let unknown = format!("the rows of `{}` that pointed at a value of {columns}", child.aggregate);
-                records.extend(self.covers(child).then(|| format!("{unknown} which is not stored")));
             }
         }
         records

@@ -64,9 +64,8 @@ impl Eraser<'_> {
 
     /// Describes the records whose table is gone, or is none: another program can name an event as it likes.
     pub(super) async fn records_of_no_table(&self, rows: &ErasedRows<'_>) -> Result<Vec<String>> {
-        let names = self.sources.settings.model.tables.iter().flat_map(|table| table.all_names());
-        let names = BTreeSet::from_iter(names.map(String::from).chain(rows.table_names()));
-        let of_no_table = Filter::In(TABLE, names.into_iter().map(Value::text).collect()).negated();
+        let of_no_table =
+            Filter::In(TABLE, rows.present_table_names().into_iter().map(Value::text).collect()).negated();
         let mut places = Vec::new();
         for (store, table) in
             self.stores().filter(|(store, it)| *store != StoreKind::StoredAnswers && !it.is_inaccessible)

@@ -64,7 +64,7 @@ impl<'o> UnsentEvents<'o> {
                     let is_unsent = |state: DeliveryStatus| !state.is_finished() && state != DeliveryStatus::Suppressed;
                     let sinks = search.relevant_sinks(&progress).filter(|sink| is_unsent(progress.status(sink.id)));
                     let sinks = Vec::from_iter(sinks.filter(|sink| !admin.filters_out(sink, &event)));
-                    let Some(record) = rows.identify_event(&event).filter(|_| !sinks.is_empty()) else {
+                    let Some(record) = rows.identify_event(&event).erased().filter(|_| !sinks.is_empty()) else {
                         continue;
                     };
                     self.of_existing_rows += u64::from(found.live.exists(record.layout.table, &record.key));

@@ -40,6 +40,11 @@ const UNIQUE_TERMS: &str = r#"
     SELECT i.name, s.sql FROM pragma_index_list(?1) l JOIN pragma_index_info(l.name) i
       LEFT JOIN sqlite_schema s ON s.name = l.name AND s.type = 'index' WHERE l."unique""#;
 
+/// The columns of the primary key and of unique constraints that are not compared byte by byte.
+const KEY_COLLATIONS: &str = "
+    SELECT i.name, upper(i.coll) FROM pragma_index_list(?1) l, pragma_index_xinfo(l.name) i
+    WHERE l.origin <> 'c' AND i.key AND upper(i.coll) <> 'BINARY'";
+
 const DEFINITION: &str = "SELECT sql FROM sqlite_schema WHERE name = ?1 AND type = 'table'";
 
 const PARTIAL_INDEXES: &str = "
@@ -127,6 +132,11 @@ fn add_columns(connection: &Connection, table: &mut Table, is_without_rowid: boo
             key.push((key_position, table.columns.len()));
         }
         table.columns.push(column);
+    }
+    for (name, collation) in rows(connection, KEY_COLLATIONS, &table.name, |row| <(String, String)>::try_from(row))? {
+        if let Some(position) = table.column_position(&name) {
+            table.columns[position].collation = Some(collation);
+        }
     }
     key.sort_unstable();
     table.key = key.into_iter().map(|(_, column)| column).collect();

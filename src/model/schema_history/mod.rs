@@ -235,6 +235,11 @@ impl SchemaHistory {
         self.tables.iter().filter(|table| table.dropped_in.is_none()).map(TableHistory::latest)
     }
 
+    /// Returns every name that any table has had.
+    pub fn table_names(&self) -> impl Iterator<Item = &str> {
+        self.ids_by_name.keys().map(String::as_str)
+    }
+
     /// Returns each name that a column has had, latest first, even if the column has been dropped.
     pub fn column_names(&self, table: usize, column: usize) -> impl Iterator<Item = &str> {
         let all = self.tables.get(table).into_iter().flat_map(|table| table.all_columns().rev());

@@ -14,6 +14,7 @@ on_every_log!(
     an_event_keeps_the_primary_key_of_its_time,
 );
 on!(a_change_between_a_swap_of_names_and_its_detection_is_not_taken_for_another_rows, postgres Postgres);
+on!(an_event_keeps_the_event_key_of_its_time, postgres Postgres);
 on!(a_cascaded_delete_of_an_erased_row_is_not_filtered_out_unnoticed, mysql Mysql);
 
 async fn the_journal_and_the_retry_store_keep_no_erased_value(engine: Engine) {
@@ -222,4 +223,27 @@ async fn a_cascaded_delete_of_an_erased_row_is_not_filtered_out_unnoticed(engine
     assert_eq!(crate::log::op(&by_key.await_accepted(2).await[1]), "delete");
     await_sink(&app, "hook", |sink| sink["dead"] == 1).await;
     assert_contains(&app.json("events show --dead").to_string(), &["the filter cannot decide"]);
+}
+
+async fn an_event_keeps_the_event_key_of_its_time(engine: Engine) {
+    let schema = "CREATE TABLE seats (a integer, b integer, name text); ALTER TABLE seats REPLICA IDENTITY FULL;
+        CREATE TABLE gone (id integer PRIMARY KEY)";
+    let rules = |key| format!("* {{ capture: log; emit-events: insert }} seats {{ event-key: {key} }}");
+    let mut app = project(engine, schema, &rules("a")).await.with("log.retain = '1h'").serve().await;
+    app.await_log_read().await;
+    app.db.run("INSERT INTO seats VALUES (1, 2, 'Secret'), (2, 1, 'Public'); INSERT INTO gone VALUES (1)").await;
+    app.logged_events().await;
+    app.db.run("DROP TABLE gone; DELETE FROM seats").await;
+    app.set_rules_without_outbox(&rules("b"));
+    assert!(app.reload().await);
+
+    let unreachable = erase(&app, "--table seats --key 2")["unreachable"].to_string();
+    assert_contains(&unreachable, &["gone`, which is no present table"]);
+    assert_eq!(tables_containing(&app.db, "Secret").await, [""; 0]);
+    assert_eq!(tables_containing(&app.db, "Public").await, ["__afterword_journal"]);
+
+    app.db.run("ALTER TABLE seats ADD c integer").await;
+    app.set_rules_without_outbox(&rules("c"));
+    assert!(app.reload().await);
+    assert_contains(&erase(&app, "--table seats --key 1")["unreachable"].to_string(), &["only a former key"]);
 }

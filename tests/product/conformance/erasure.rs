@@ -253,6 +253,7 @@ async fn a_cascade_finds_the_children_of_a_row_that_was_erased_without_them(engi
     assert_eq!(Vec::from_iter(report["rows"].as_object().unwrap().values()), [1, 1, 1]);
     assert_eq!(tables_containing(&app.db, "Secret").await, [""; 0]);
     assert_eq!(tables_containing(&app.db, "Public").await.len(), 3);
+    assert_eq!(app.db.rows("SELECT row_key FROM __afterword_erasures WHERE parent_hashes IS NOT NULL").await, ["18"]);
 }
 
 async fn under_a_row_scope_only_its_requester_undoes_a_set_with_erased_rows(engine: Engine) {

@@ -3,7 +3,11 @@
 use super::*;
 
 on_every_database!(a_key_is_found_however_it_is_spelled_or_renamed, events_that_name_no_row_are_reported);
-on_sqlite_and_postgres!(keys_without_one_spelling_are_found);
+on_sqlite_and_postgres!(
+    keys_without_one_spelling_are_found,
+    a_reference_to_a_unique_value_is_followed_only_where_that_is_safe
+);
+on!(a_replaced_column_keeps_its_values_only_once_the_old_one_is_gone, postgres Postgres);
 on!(records_are_matched_by_the_schema_of_their_time, postgres Postgres);
 
 async fn a_key_is_found_however_it_is_spelled_or_renamed(engine: Engine) {
@@ -53,7 +57,12 @@ async fn a_key_is_found_however_it_is_spelled_or_renamed(engine: Engine) {
 async fn keys_without_one_spelling_are_found(engine: Engine) {
     // Each has a column's type, a key in GraphQL, and the same key on the command line.
     let keys: &[_] = match engine {
-        Engine::Sqlite => &[("real", "2.0", "2.0"), ("", r#""007""#, "007"), ("", r#""7""#, "7")],
+        Engine::Sqlite => &[
+            ("real", "2.0", "2.0"),
+            ("", r#""007""#, "007"),
+            ("", r#""7""#, "7"),
+            ("text COLLATE nocase", r#""Ann""#, "aNN"),
+        ],
         _ => &[("float8", "1e21", "1e21"), ("integer[]", "[1, 2]", "[1,2]"), ("char(5)", r#""ab""#, "ab   ")],
     };
     let table =
@@ -145,4 +154,55 @@ async fn events_that_name_no_row_are_reported(engine: Engine) {
     assert!(!write("{schema}.orders", r#"{"address": "Public"}"#).await.contains("__outbox"));
     assert_contains(&write("{schema}.customers", r#"{"name": "Public"}"#).await, &["__outbox` that have no key"]);
     assert_contains(&write("billing", r#"{"id": 7}"#).await, &["no present table, such as `billing`"]);
+}
+
+async fn a_reference_to_a_unique_value_is_followed_only_where_that_is_safe(engine: Engine) {
+    let schema = "CREATE TABLE users (id integer PRIMARY KEY, email text UNIQUE);
+        CREATE TABLE carts (id integer PRIMARY KEY, email text REFERENCES users (email), code text UNIQUE);
+        CREATE TABLE items (id integer PRIMARY KEY, code text REFERENCES carts (code))";
+    let app = App::start(engine, schema, "* { history: enabled }").await;
+    for fields in [
+        r#"users(insert: {id: 1, email: "x"})"#,
+        r#"users(update: {id: 1, email: "y"})"#,
+        r#"users(insert: {id: 2, email: "x"})"#,
+        r#"carts(insert: {id: 1, email: "x"})"#,
+        r#"users(insert: {id: 3, email: "z"})"#,
+        r#"a: carts(insert: {id: 2, email: "z", code: "a"}) b: carts(insert: {id: 3, email: "z", code: "b"})"#,
+        r#"carts(insert: {id: 4, email: "z"})"#,
+        "carts(delete: {id: 2})",
+    ] {
+        app.mutate(fields).await.data();
+    }
+    assert_contains(&app.fail(&words("erase --table users --key 1 --cascade")), &["carts` may be another row's"]);
+
+    let unreachable = || erase(&app, "--table users --key 3 --cascade --dry-run")["unreachable"].to_string();
+    assert!(!unreachable().contains("`code`"));
+    erase(&app, "--table carts --key 2");
+    assert_contains(&unreachable(), &["items` that pointed at a value of `code`"]);
+}
+
+async fn a_replaced_column_keeps_its_values_only_once_the_old_one_is_gone(engine: Engine) {
+    let schema = format!("{PEOPLE}; CREATE TABLE users (id integer PRIMARY KEY, name text)");
+    let mut app = App::start(engine, &schema, "* { history: enabled }").await;
+    for fields in [
+        r#"a: users(insert: {id: 1, name: "Secret"}) b: users(insert: {id: 2, name: "Public"})"#,
+        r#"customers(insert: {id: 7}) orders(insert: {id: 1, customer_id: 7, address: "Secret"})"#,
+        "orders(delete: {id: 1})",
+    ] {
+        app.mutate(fields).await.data();
+    }
+    assert!(app.reload().await);
+    app.db
+        .run(
+            "ALTER TABLE users RENAME id TO old_id; ALTER TABLE users ADD id integer; UPDATE users SET id = 3 - old_id;
+             ALTER TABLE users DROP CONSTRAINT users_pkey, ADD PRIMARY KEY (id);
+             ALTER TABLE orders ADD wide bigint REFERENCES customers; ALTER TABLE orders DROP customer_id;
+             ALTER TABLE orders RENAME wide TO customer_id",
+        )
+        .await;
+    assert!(app.reload().await);
+    erase(&app, "--table users --key 2");
+    erase(&app, "--table customers --key 7 --cascade");
+    assert_eq!(tables_containing(&app.db, "Secret").await, [""; 0]);
+    assert_eq!(tables_containing(&app.db, "Public").await, ["__history"]);
 }

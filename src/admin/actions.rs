@@ -9,6 +9,7 @@ use super::{Cursors, KnownSink, Operator, TableAdmin};
 use crate::db::Deadline;
 use crate::error::{Code, Error, Result};
 use crate::event::{Event, EventOp};
+use crate::problem::quoted;
 use crate::source::SourceKind;
 use crate::store::{AdminAction, AdminRequest, DeliveryStatus, EventProgress, IdCursor};
 
@@ -163,6 +164,9 @@ impl TableAdmin<'_> {
         if action == AdminAction::DiscardPending && self.capture.kind == SourceKind::Relay {
             self.capture.stores.pending.number_new_rows().await?;
         }
+        if action == AdminAction::DiscardPending && selector.state != Some(DeliveryStatus::Retrying) {
+            counts.unstored = counts.unstored.take().or(self.unread_tables(selector).await?);
+        }
         // Fix the upper bound now, so that the loop ends however fast new events arrive.
         let bounds = [selector.seen.map(|seen| seen.newest), selector.through.get(&self.capture.name).copied()];
         let newest = bounds.into_iter().flatten().fold(queries.newest_id().await?, i64::min);
@@ -211,6 +215,19 @@ impl TableAdmin<'_> {
             }
         }
         Ok(true)
+    }
+
+    /// Names the selected tables whose snapshots are unfinished, and so will yield further events.
+    async fn unread_tables(&self, selector: &Selector) -> Result<Option<String>> {
+        let Some(log) = self.sources.log().filter(|_| self.selects_from_log(selector)) else { return Ok(None) };
+        let settings = &self.sources.settings;
+        let mut tables = log.status(settings).await?.snapshots_owed;
+        let selected = selector.table.as_ref().map(|table| aggregate(&settings.model, table));
+        tables.retain(|table| settings.model.is_logged(table) && selected.as_ref().is_none_or(|it| it == table));
+        let advice = "pause the sink, and discard again once `afterword status` shows no snapshot";
+        Ok((!tables.is_empty()).then(|| {
+            format!("a snapshot of {} has rows left to read, which are not discarded: {advice}", quoted(&tables))
+        }))
     }
 
     /// Says why the log may have had more events for the selector than it has stored.

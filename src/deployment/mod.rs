@@ -8,6 +8,7 @@ mod former_outboxes;
 mod guard_records;
 mod lost_guards;
 mod privileges;
+mod relay_rows;
 mod revision;
 mod stalls;
 mod system_tables;
@@ -269,6 +270,16 @@ impl Deployment {
             Some(log) => log.check(&model, config.log.span, missing, problems).await?,
             None => Vec::new(),
         };
+        let is_migrating = reason == LoadReason::Command(MissingTables::Allow);
+        if is_migrating {
+            relay_rows::check_marker_changes(&system_tables, &*database, config, problems).await?;
+        }
+        let may_begin = is_migrating || matches!(reason, LoadReason::Check | LoadReason::Startup | LoadReason::Sighup);
+        if let Some(log) = any_log.as_ref().filter(|_| may_begin && config.log.initial_snapshot)
+            && problems.error_count() == 0
+        {
+            relay_rows::check_logged(log, &*database, &model, reason, problems).await?;
+        }
 
         let former_outboxes = match system_tables.outbox_place() {
             Some(place) => {
@@ -347,7 +358,7 @@ impl Deployment {
                 subscriptions: sink_names.map(str::to_owned).zip(subscriptions.into_iter().map(Arc::new)).collect(),
                 is_reloaded: files.is_reloaded,
                 store: database.clone(),
-                schema_version,
+                schema_version: schema_version.into(),
                 unchanged_at: read_at.into(),
             }),
         };

@@ -2,15 +2,12 @@
 
 use std::collections::HashMap;
 
-use super::LoadReason;
 use super::privileges::Role;
+use super::{LoadReason, relay_rows};
 use crate::error::{Code, Result};
 use crate::model::Model;
 use crate::model::catalog::Catalog;
-use crate::model::relay::{RowCheck, was_relayed};
-use crate::model::system_tables::{
-    FORMAT_VERSION, MissingObject, MissingTables, PolledTable, RELAYS, RelayObject, SystemTables,
-};
+use crate::model::system_tables::{FORMAT_VERSION, MissingTables, RELAYS, SystemTables};
 use crate::problem::Problems;
 use crate::store::Store;
 
@@ -36,38 +33,8 @@ pub(super) async fn started_relays(
     or_assumed(started, reason, polled).map(HashMap::from_iter)
 }
 
-/// Reports the first `RowCheck` that each polled table fails.
-async fn check_relayed_rows(
-    system_tables: &SystemTables,
-    store: &dyn Store,
-    model: &Model,
-    reason: LoadReason,
-    problems: &mut Problems,
-) -> Result<()> {
-    for polled in PolledTable::all(model) {
-        let gap = |is_wanted: fn(&RelayObject) -> bool| {
-            system_tables.missing.iter().find_map(|(_, gap)| match gap {
-                MissingObject::Relay(it, gap) if is_wanted(gap) && it.table == polled.table => Some(&**it),
-                _ => None,
-            })
-        };
-        let is_first_time = gap(|it| matches!(it, RelayObject::Start)).is_some() && !was_relayed(&polled.table);
-        let polled = gap(|it| matches!(it, RelayObject::Marker)).unwrap_or(&polled);
-        for check in polled.relay.row_checks() {
-            if is_first_time && polled.relay.starts_now && matches!(check, RowCheck::Order) {
-                continue;
-            }
-            if let Some(refusal) = or_assumed(store.check_relay_rows(polled, &check).await, reason, None)? {
-                problems.error(polled.relay.span, refusal.message, refusal.hint);
-                break;
-            }
-        }
-    }
-    Ok(())
-}
-
 /// Lets `check` go on past a read that is denied. It names the missing grant anyway, and may find other problems.
-fn or_assumed<T>(read: Result<T>, reason: LoadReason, assumed: T) -> Result<T> {
+pub(super) fn or_assumed<T>(read: Result<T>, reason: LoadReason, assumed: T) -> Result<T> {
     match read {
         Err(error) if error.code == Code::AccessDenied && reason == LoadReason::Check => Ok(assumed),
         read => read,
@@ -90,7 +57,7 @@ pub(super) async fn check_system_tables(
     // The checks may read whole tables. A server leaves them to delivery, which then stalls without stopping the rest.
     let checks_rows = matches!(reason, LoadReason::Check | LoadReason::Command(MissingTables::Allow));
     if checks_rows && problems.error_count() == 0 && system_tables.locations().any(|it| it.name == RELAYS.name) {
-        check_relayed_rows(system_tables, role.store, model, reason, problems).await?;
+        relay_rows::check_polled(system_tables, role.store, model, reason, problems).await?;
     }
     if reason.missing_tables() == MissingTables::Refuse {
         role.explain_system_tables(system_tables, model, problems).await?;

@@ -27,7 +27,7 @@ impl ReloadState {
     pub fn new(deployment: &Deployment) -> Self {
         let schema_failed = !deployment.table_errors.is_empty();
         Self {
-            seen_version: deployment.sources.settings.schema_version,
+            seen_version: deployment.sources.settings.schema_version(),
             files_failed: false,
             read_failed: false,
             schema_failed,
@@ -81,7 +81,7 @@ async fn reload_files(running: &ServerState, state: &mut ReloadState) {
     });
     state.files_failed = installed.is_err();
     if installed.is_ok() {
-        state.seen_version = running.deployment().sources.settings.schema_version;
+        state.seen_version = running.deployment().sources.settings.schema_version();
         state.schema_failed = false;
         state.read_failed = false;
     }
@@ -116,11 +116,12 @@ async fn reload_schema(running: &ServerState, state: &mut ReloadState) {
             return tracing::warn!(cause, "cannot read the schema, so the old model stays until the next attempt");
         }
     };
-    state.seen_version = new.sources.settings.schema_version;
+    state.seen_version = new.sources.settings.schema_version();
     // Errors can also come and go outside the catalog, such as in a publication.
     let has_recovered = state.schema_failed && problems.error_count() == 0;
     state.schema_failed = problems.error_count() > 0;
     if new.has_schema_of(&old) && !has_recovered {
+        old.sources.settings.accept_schema_version(state.seen_version);
         if state.schema_failed {
             log_problems(&problems);
             report_partial_reload(running);

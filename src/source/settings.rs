@@ -24,9 +24,10 @@ pub struct CaptureSettings {
     pub subscriptions: BTreeMap<String, Arc<Subscription>>,
     /// The files were reloaded on SIGHUP, so an operator has confirmed what they expose.
     pub is_reloaded: bool,
-    /// The database that `model` describes, with its `Database::schema_version` from before the catalog was read.
+    /// The database that `model` describes.
     pub store: Arc<dyn Store>,
-    pub schema_version: i64,
+    /// The latest `Database::schema_version` that is known to have the model's catalog.
+    pub schema_version: AtomicI64,
     /// The latest time at which the database still had that version, in microseconds since the Unix epoch.
     pub unchanged_at: AtomicI64,
 }
@@ -65,17 +66,26 @@ impl CaptureSettings {
         self.model.tables.iter().all(|table| needs(self, table) == needs(other, table))
     }
 
+    pub fn schema_version(&self) -> i64 {
+        self.schema_version.load(Ordering::Relaxed)
+    }
+
+    /// Call when a later version turns out to have the same catalog, as after a change of a publication.
+    pub fn accept_schema_version(&self, version: i64) {
+        self.schema_version.store(version, Ordering::Relaxed);
+    }
+
     pub async fn current_schema_version(&self) -> Result<i64> {
         let asked_at = jiff::Timestamp::now().as_microsecond();
         let version = self.store.database().schema_version(&self.rules.schemas()).await?;
-        if version == self.schema_version {
+        if version == self.schema_version() {
             self.unchanged_at.fetch_max(asked_at, Ordering::Relaxed);
         }
         Ok(version)
     }
 
     pub async fn has_schema_changed(&self) -> Result<bool> {
-        Ok(self.current_schema_version().await? != self.schema_version)
+        Ok(self.current_schema_version().await? != self.schema_version())
     }
 
     /// Returns the columns that are hidden, encrypted, or redacted for some sink.

@@ -1,6 +1,7 @@
 //! The preflight checks of the log capture: whether the database, slot and tables can supply what the rules need.
 
 use super::protocol::{Finding, Inspection, TableInspection};
+use super::snapshot::SnapshotKind;
 use super::{LogCapture, cascades, replica_identity};
 use crate::error::{Error, Result};
 use crate::event::Op;
@@ -26,6 +27,21 @@ impl LogCapture {
             let hint = format!("unless its reader is coming back, run `SELECT pg_drop_replication_slot('{name}');`");
             problems.warn(span, message, hint);
         }
+    }
+
+    /// Returns the tables that the capture does not know under any name, and with `includes_pending` also those that
+    /// wait for their first snapshot.
+    pub async fn new_tables<'a>(&self, tables: Vec<&'a Table>, includes_pending: bool) -> Result<Vec<&'a Table>> {
+        let checkpoint = if self.has_system_tables && !tables.is_empty() { self.checkpoint().await? } else { None };
+        let is_known = |table: &Table| {
+            let mut records = checkpoint.iter().flat_map(|checkpoint| checkpoint.tables.iter());
+            let found = records.find(|(name, it)| **name == table.aggregate || it.rename_history.is_same_object(table));
+            found.is_some_and(|(_, record)| {
+                let is_pending = record.snapshots.first().is_some_and(|it| !matches!(it.kind, SnapshotKind::Resync(_)));
+                !(includes_pending && is_pending)
+            })
+        };
+        Ok(tables.into_iter().filter(|table| !is_known(table)).collect())
     }
 
     /// Reports problems, and returns the SQL that sets replica identities and publishes tables. `span` is `[log]`'s.

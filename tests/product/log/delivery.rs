@@ -128,6 +128,21 @@ async fn a_dead_event_is_kept_once_and_can_be_replayed_or_discarded() {
 }
 
 #[tokio::test]
+async fn a_discard_says_when_a_snapshot_has_rows_left() {
+    let mut app = Project::logged(ITEMS, &format!("{LOG_ALL} items {{ history: enabled }}")).await.serve().await;
+    app.logged_events().await;
+    // An instance without sinks reads the log for the history, but takes no snapshot.
+    let with_sink = app.read("afterword.toml");
+    app.configure("sinks = {}");
+    assert!(app.reload().await);
+    app.write("afterword.toml", &with_sink);
+    app.succeed(&["log", "snapshot", "items"]);
+    let discard = |table| app.succeed(&["events", "discard", "--pending", "--yes", "--table", table]);
+    assert!(discard("items").contains("has rows left to read"));
+    assert_eq!(discard("others"), "discarded 0 events\n");
+}
+
+#[tokio::test]
 async fn a_truncate_waits_for_every_key_of_its_table_and_they_for_it() {
     let mut app = items("sinks.hook.max-attempts = 100000").await;
     app.receiver.refuse(500, |request| request.has_subject("1") || op(&request.events[0]) == "truncate");

@@ -157,10 +157,11 @@ impl SnapshotTask {
     /// Reads the table, and returns the report that ends the task.
     async fn read(&mut self) -> Result<TaskReport> {
         let Some(mut reader) = self.start().await? else { return Ok(TaskReport::Postponed) };
-        if let Some(cause) = self.check_relayed_rows().await? {
+        let is_resync = matches!(self.snapshot.kind, SnapshotKind::Resync(_));
+        // A resync is meant to send a relay's rows again.
+        if !is_resync && let Some(cause) = self.check_relayed_rows().await? {
             return Ok(TaskReport::Stopped(cause));
         }
-        let is_resync = matches!(self.snapshot.kind, SnapshotKind::Resync(_));
         let mut limit = FIRST_CHUNK_ROWS;
         // `merge` renumbers the rows. This number survives only as the id of a relay row that has none.
         let mut number = now_micros();

@@ -78,15 +78,29 @@ async fn rows_from_before_migrate_are_refused_if_their_order_is_unknown(engine: 
 }
 
 #[tokio::test]
-async fn a_binlog_snapshot_stops_if_the_order_is_unknown() {
-    let schema = table("outbox", "") + "INSERT INTO outbox VALUES ('b', 'k', 'T', '2'), ('a', 'k', 'T', '1')";
-    let project = logged(Engine::Mysql, &schema, "outbox { relay: log }").await.migrated();
+async fn a_binlog_relay_is_refused_only_if_its_first_snapshot_has_no_order() {
+    let rows = "INSERT INTO outbox VALUES ('b', 'k', 'T', '1'), ('a', 'k', 'T', '2')";
+    let project = logged(Engine::Mysql, &(table("outbox", "") + rows), "outbox { relay: log }").await;
+    assert_contains(&project.fail(&["migrate"]), &[UNKNOWN]);
+
+    project.db.run("DELETE FROM outbox").await;
+    let project = project.migrated();
+    project.db.run(rows).await;
+    assert_contains(&project.fail(&["check"]), &[UNKNOWN]);
     let mut stopped = project.spawn();
     stopped.await_log(UNKNOWN).await;
     stopped.stop("TERM");
     assert_eq!(project.receiver.requests().len(), 0);
-    project.set_rules("outbox { relay: log; relay-order: id }");
-    assert_eq!(numbers(&project.serve().await.receiver.await_accepted(2).await), [1, 2]);
+
+    // The binlog still has the rows, in order.
+    project.db.run("DELETE FROM outbox").await;
+    let app = project.serve().await;
+    assert_eq!(numbers(&app.receiver.await_accepted(2).await), [1, 2]);
+    app.db.run("INSERT INTO outbox VALUES ('z', 'k', 'T', '3'), ('y', 'k', 'T', '4')").await;
+    assert_eq!(numbers(&app.receiver.await_accepted(2).await), [3, 4]);
+    app.succeed(&["log", "snapshot", "outbox"]);
+    app.receiver.await_accepted(2).await;
+    app.succeed(&["check"]);
 }
 
 /// MariaDB numbers such rows, so there the test erases their numbers to match what MySQL stores.

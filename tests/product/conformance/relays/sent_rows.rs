@@ -5,7 +5,7 @@ use crate::log::logged;
 use crate::support::{Answer, Engine, Project, assert_contains};
 
 on_every_database!(the_applications_own_marker_must_be_named, a_change_of_marker_sends_no_row_again_unasked);
-on_every_log!(a_snapshot_stops_at_rows_that_the_application_has_sent);
+on_every_log!(a_snapshot_of_rows_that_the_application_has_sent_is_refused);
 
 /// A table whose rows 1 and 2 have these values in the column.
 fn table(name: &str, column: &str, definition: &str, [first, second]: [&str; 2]) -> String {
@@ -80,12 +80,10 @@ async fn the_applications_own_marker_must_be_named(engine: Engine) {
     assert_eq!(numbers(&project.serve().await.receiver.await_accepted(2).await), [1, 2]);
 }
 
-async fn a_snapshot_stops_at_rows_that_the_application_has_sent(engine: Engine) {
+async fn a_snapshot_of_rows_that_the_application_has_sent_is_refused(engine: Engine) {
     let schema = table("outbox", "sent", "boolean", ["true", "false"]);
-    let project = logged(engine, &schema, "outbox { relay: log }").await.migrated();
-    let mut stopped = project.spawn();
-    stopped.await_log("`sent` shows that the row `1`").await;
-    stopped.stop("TERM");
+    let project = logged(engine, &schema, "outbox { relay: log }").await;
+    assert_contains(&project.fail(&["migrate"]), &["`sent` shows that the row `1`"]);
     project.set_rules("outbox { relay: log; relay-done: sent }");
     assert_eq!(numbers(&project.serve().await.receiver.await_accepted(1).await), [2]);
 }
@@ -104,11 +102,13 @@ async fn a_change_of_marker_sends_no_row_again_unasked(engine: Engine) {
 
     let report = project.fail(&["check"]);
     project.db.run(report.split('`').find(|part| part.starts_with("UPDATE")).unwrap()).await;
-    let app = project.serve().await;
+    let mut app = project.serve().await;
     app.db.await_count("outbox WHERE mark = 'sent'", 2).await;
     assert_eq!(numbers(&app.receiver.take_accepted()), [2]);
 
     app.set_rules(&rules("mark from new to sent, dropped"));
+    assert_contains(&app.fail(&["migrate"]), &["an instance still relays"]);
+    app.process.stop("TERM");
     app.succeed(&["migrate"]);
     app.succeed(&["check"]);
 }

@@ -99,7 +99,7 @@ impl Operator<'_> {
         let longest_request = config.sinks.iter().map(|sink| sink.timeout).max().unwrap_or_default();
         let deadline = Instant::now() + longest_request + config.dispatch.lease + STOP_GRACE;
         for (admin, sink) in sinks {
-            while !admin.capture.stores.controls.has_stopped(sink.id).await? {
+            while admin.capture.stores.controls.stopped_for(sink.id).await?.is_none() {
                 if Instant::now() >= deadline {
                     let advice =
                         "see `afterword status`, since it may have been resumed, or an instance may be stalled";

@@ -42,9 +42,9 @@ pub trait SinkControls: Send + Sync {
     async fn resume(&self, sink: i64, only_by: Option<&str>) -> Result<()>;
     /// The log's leader calls this once it has stopped delivering to the sink, and has stored the sink's progress.
     async fn confirm_pause(&self, sink: i64, paused_at: Millis) -> Result<()>;
-    /// Returns whether the sink is paused, and no instance can still send to it. It takes expired leases away, so that
-    /// an instance which is only frozen cannot go on when it wakes.
-    async fn has_stopped(&self, sink: i64) -> Result<bool>;
+    /// Returns when the sink was paused, if it is and no instance can still send to it. It takes expired leases away, so
+    /// that an instance which is only frozen cannot go on when it wakes.
+    async fn stopped_for(&self, sink: i64) -> Result<Option<Millis>>;
     /// Makes the sink's retries due now, and tells the instances to end their own delays. Returns how many were waiting.
     async fn end_backoff(&self, sink: i64) -> Result<u64>;
     /// Reserves the next span of time in which no other caller may send to the sink. Returns in how many milliseconds

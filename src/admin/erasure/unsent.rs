@@ -13,7 +13,7 @@ use crate::admin::{Operator, Selector, TableAdmin};
 use crate::error::{Code, Error, Result};
 use crate::event::Event;
 use crate::source::SourceKind;
-use crate::store::{AdminAction, AdminRequest, DeliveryStatus, IdCursor};
+use crate::store::{AdminAction, AdminRequest, DeliveryStatus, IdCursor, Millis};
 
 /// How often the work is repeated because another command, such as another erasure, has resumed a sink during it.
 const MAX_ATTEMPTS: usize = 32;
@@ -104,8 +104,10 @@ impl<'o> UnsentEvents<'o> {
         };
         for _ in 0..MAX_ATTEMPTS {
             let work = async {
+                // Another erasure may resume a sink, and a third pause it again, so the pauses must stay the same ones.
+                let Some(pauses) = self.pauses().await? else { return Ok(false) };
                 let result = rewrite().await;
-                if self.are_sinks_stopped().await? { result.map(|()| true) } else { Ok(false) }
+                if self.pauses().await? == Some(pauses) { result.map(|()| true) } else { Ok(false) }
             };
             if operator.while_paused(&self.sinks, user, work).await? {
                 return Ok(());
@@ -114,13 +116,13 @@ impl<'o> UnsentEvents<'o> {
         Err(Error::new(Code::Conflict, "a sink is resumed whenever the erasure has paused it: run it again"))
     }
 
-    async fn are_sinks_stopped(&self) -> Result<bool> {
+    /// Returns when the pause of each sink began, or `None` unless all have stopped.
+    async fn pauses(&self) -> Result<Option<Vec<Millis>>> {
+        let mut pauses = Vec::new();
         for (admin, sink) in &self.sinks {
-            if !admin.capture.stores.controls.has_stopped(sink.id).await? {
-                return Ok(false);
-            }
+            pauses.push(admin.capture.stores.controls.stopped_for(sink.id).await?);
         }
-        Ok(true)
+        Ok(pauses.into_iter().collect())
     }
 
     /// Discards all but the deletes, so that they block no later event. A held event is skipped once it is released.

@@ -58,12 +58,15 @@ async fn an_operator_signs_in_finds_what_is_stuck_and_replays_it() {
     app.await_delivery().await;
     visit(&browser, &app, "event?row=4", &["Event 4", "Filtered out", "outside this sink's subscription"]).await;
     visit(&browser, &app, "event?row=1", &["Event 1", "Before the sink", "before this sink was added"]).await;
+    let has_rows = async |rows: u64| {
+        (browser.evaluate("document.querySelectorAll('tbody tr').length").await == rows).then_some(())
+    };
     for (state, key, rows) in [("Filtered out", "third", 1), ("Before the sink", "first", 3)] {
-        visit(&browser, &app, "events?sink=picky", &["Newest first", "first", "third"]).await;
+        visit(&browser, &app, "events?sink=picky", &["Newest first"]).await;
+        eventually("every event", async || has_rows(4).await).await;
         browser.click(&format!("//select[@name = 'state']/option[. = '{state}']")).await;
         browser.press("Search").await;
-        let has_rows = async || browser.evaluate("document.querySelectorAll('tbody tr').length").await == rows;
-        eventually(state, async || has_rows().await.then_some(())).await;
+        eventually(state, async || has_rows(rows).await).await;
         await_element(&browser, "tbody tr", &[key, state]).await;
     }
     browser.press("Sign out").await;

@@ -11,7 +11,7 @@ use crate::error::{Error, Result};
 use crate::store::{Millis, RegisteredSink, SinkControls};
 
 impl<D: Driver> SqlEvents<D> {
-    /// Like `SinkControls::has_stopped`, in an `exclusive_session`.
+    /// Returns whether `SinkControls::stopped_for` would find a pause, in an `exclusive_session`.
     pub(super) async fn is_stopped(&self, session: &mut D::Session, sink: &RegisteredSink) -> Result<bool> {
         let Some(pause) = &sink.pause else { return Ok(false) };
         if !self.sql.is_retry_store() {
@@ -48,12 +48,13 @@ impl<D: Driver> SinkControls for SqlEvents<D> {
         commit_after(self.sinks_locked_session().await?, vec![self.sql.confirm_pause(sink, paused_at)]).await
     }
 
-    async fn has_stopped(&self, sink: i64) -> Result<bool> {
+    async fn stopped_for(&self, sink: i64) -> Result<Option<Millis>> {
         let mut session = self.exclusive_session().await?;
         let sinks = self.sql.registered_sinks().fetch(&mut session).await?;
-        let Some(sink) = sinks.iter().find(|it| it.id == sink) else { return Ok(false) };
+        let Some(sink) = sinks.iter().find(|it| it.id == sink) else { return Ok(None) };
         let is_stopped = self.is_stopped(&mut session, sink).await?;
-        session.commit().await.map(|()| is_stopped)
+        session.commit().await?;
+        Ok(sink.pause.as_ref().filter(|_| is_stopped).map(|pause| pause.at))
     }
 
     async fn end_backoff(&self, sink: i64) -> Result<u64> {

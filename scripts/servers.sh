@@ -5,7 +5,8 @@
 servers_dir=$(mktemp -d)
 chmod 755 "$servers_dir"
 trap stop_servers EXIT
-tansu=${XDG_CACHE_HOME:-$HOME/.cache}/afterword/tansu
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/afterword
+tansu=$cache/tansu
 sudo=()
 [[ $EUID -eq 0 ]] || sudo=(sudo)
 
@@ -25,6 +26,31 @@ update_packages() {
 install_packages() {
   update_packages "$@"
   "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${@:2}" >/dev/null
+}
+
+# unpack_packages DIRECTORY DEBIAN_PACKAGE...: provides the files of packages whose installation would start a service.
+unpack_packages() {
+  local dir=$1 downloads package
+  downloads=$(mktemp -d -p "$servers_dir")
+  (cd "$downloads" && apt-get download -qq -o APT::Sandbox::User="$(id -un)" "${@:2}")
+  mkdir -p "$dir"
+  for package in "$downloads"/*.deb; do dpkg-deb --extract "$package" "$dir"; done
+}
+
+# install_from_conda_forge DIRECTORY PROGRAM: puts only that program on the PATH, and not the Java or OpenSSL beside it.
+install_from_conda_forge() {
+  local dir=$1/$2 program=$2
+  PATH=$PATH:$dir/exported
+  command -v "$program" >/dev/null && return
+  if ! command -v micromamba >/dev/null; then
+    echo "Install micromamba, which then installs $program from conda-forge, and run this again." >&2
+    exit 1
+  fi
+  echo "Installing $program in $dir" >&2
+  rm -rf "$dir"
+  micromamba create --yes --quiet --prefix "$dir" --override-channels --channel conda-forge "$program" >/dev/null
+  mkdir "$dir/exported"
+  ln -s "../bin/$program" "$dir/exported"
 }
 
 # Prints the directory of initdb: the one on the PATH, or else Debian's newest.
@@ -120,6 +146,36 @@ install_brokers_and_pooler() {
   PATH=$PATH:/usr/sbin:$tansu/bin
   command -v nats-server >/dev/null || install_packages "NATS Server 2.9 or later" nats-server
   command -v pgbouncer >/dev/null || install_packages PgBouncer pgbouncer
+  install_queues
+  install_search_engines
+}
+
+install_queues() {
+  # Debian's /usr/sbin/rabbitmq-server would run the system's node, so the directories of the real script come first.
+  PATH=/usr/lib/rabbitmq/bin:$cache/rabbitmq/usr/lib/rabbitmq/bin:$PATH:$cache/rabbitmq/usr/lib/erlang/bin:$cache/redis
+  if ! command -v rabbitmq-server >/dev/null; then
+    local erlang
+    update_packages "RabbitMQ 3.10 or later" rabbitmq-server
+    mapfile -t erlang < <(apt-cache depends --recurse --important rabbitmq-server | grep '^erlang-')
+    unpack_packages "$cache/rabbitmq" "${erlang[@]}" rabbitmq-server
+    sed -i "s|ROOTDIR=/usr|ROOTDIR='$cache'/rabbitmq/usr|" "$cache/rabbitmq/usr/lib/erlang/bin/erl"
+  fi
+  if ! command -v redis-server >/dev/null; then
+    # Debian's redis-server package holds only a service and this link.
+    install_packages "Redis 7 or later" redis-tools
+    mkdir -p "$cache/redis"
+    ln -sf /usr/bin/redis-check-rdb "$cache/redis/redis-server"
+  fi
+}
+
+install_search_engines() {
+  install_from_conda_forge "$cache" meilisearch
+  # OpenSearch refuses to run as root, and other users cannot read root's home.
+  if [[ $EUID -eq 0 ]]; then
+    install_from_conda_forge /var/cache/afterword opensearch
+  else
+    install_from_conda_forge "$cache" opensearch
+  fi
 }
 
 build_tansu() {
@@ -140,7 +196,7 @@ install_backup_tools() {
 # Debian 12 has promtool only in the package of the Prometheus server, which would start a service. So the package is
 # unpacked, and not installed.
 install_promtool() {
-  local dir=${XDG_CACHE_HOME:-$HOME/.cache}/afterword/promtool package=prometheus
+  local dir=$cache/promtool package=prometheus
   PATH=$PATH:$dir/usr/bin
   command -v promtool >/dev/null && return
   update_packages "promtool, from Prometheus" prometheus

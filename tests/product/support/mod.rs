@@ -13,6 +13,8 @@ mod process;
 mod project;
 mod proxy;
 mod receiver;
+#[allow(dead_code)]
+mod search_engines;
 mod server;
 pub mod triggers;
 pub mod tsql;
@@ -33,6 +35,8 @@ pub use process::Process;
 pub use project::{JWT_SECRET, Project, WEBHOOK_SECRET};
 pub use proxy::Proxy;
 pub use receiver::{Answer, Receiver, Request};
+#[allow(unused_imports)]
+pub use search_engines::{SEARCH_KEY, SearchEngine};
 pub use server::Server;
 
 /// The timeout of every wait. It is long enough for a loaded machine, and only a failing test reaches it.

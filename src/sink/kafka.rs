@@ -13,13 +13,19 @@ use rdkafka::{ClientConfig, ClientContext, Offset};
 use secrecy::{ExposeSecret, SecretString};
 use tokio::sync::RwLock;
 
-use super::template::{Template, sanitize};
+use super::template::{Naming, Template, sanitize};
 use super::{BuildContext, Builder, Capacity, Failure, Outcome, Sink, builder};
 use crate::config::{Section, SinkConfig};
 use crate::event::{Debezium, Event, Format};
 use crate::problem::{Problems, Spanned};
 
-const DEFAULT_TOPIC: &str = "{prefix}.{schema}.{table}";
+const TOPIC: Naming = Naming {
+    what: "a topic's name",
+    default: "{prefix}.{schema}.{table}",
+    is_legal,
+    legal: "letters, digits, `.`, `_`, `-`",
+    is_per_event: true,
+};
 const RELAYED_TOPIC_PREFIX: &str = "outbox.event.";
 const MAX_TOPIC_LENGTH: usize = 249;
 const BROKERS: &str = "bootstrap.servers";
@@ -110,14 +116,12 @@ fn is_legal(character: char) -> bool {
 }
 
 fn topic_template(topic: Option<&Spanned<String>>, type_prefix: &str, problems: &mut Problems) -> Option<Template> {
-    let text = topic.map_or(DEFAULT_TOPIC, |topic| &topic.value);
-    let is_dots = [".", ".."].contains(&&*text.replace("{prefix}", type_prefix));
-    let template = Template::parse(text, type_prefix, is_legal).filter(|_| !is_dots);
-    if let (None, Some(topic)) = (&template, topic) {
-        let hint = "use letters, digits, `.`, `_`, `-`, and `{prefix}`, `{schema}` or `{table}`";
-        problems.error(topic.span, "this is not a topic's name", hint);
+    let template = Template::new(topic, TOPIC, type_prefix, problems)?;
+    if let (Some("." | ".."), Some(topic)) = (template.constant(), topic) {
+        problems.error(topic.span, "this is not a topic's name", "use more than dots");
+        return None;
     }
-    template
+    Some(template)
 }
 
 /// Leaves out the brokers, so that the configuration can be validated without connecting. The client's own error
@@ -273,7 +277,7 @@ impl Sink for Kafka {
     /// A broker can reject one record and accept the next, so a key's next event must wait for the response. The client
     /// itself batches the records of different keys.
     fn capacity(&self) -> Capacity {
-        Capacity { concurrency: self.concurrency, batch: 1 }
+        Capacity { concurrency: self.concurrency, batch: 1, is_one_per_key: true }
     }
 
     async fn send(&self, events: Vec<Arc<Event>>) -> Outcome {

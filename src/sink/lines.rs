@@ -44,7 +44,7 @@ pub fn read_stdout_keys(_: &mut Section, _: &Path) -> Option<Builder> {
 #[async_trait]
 impl Sink for Lines {
     fn capacity(&self) -> Capacity {
-        Capacity { concurrency: 1, batch: LINES_PER_SYNC }
+        Capacity { concurrency: 1, batch: LINES_PER_SYNC, is_one_per_key: false }
     }
 
     async fn send(&self, events: Vec<Arc<Event>>) -> Outcome {

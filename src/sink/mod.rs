@@ -6,6 +6,12 @@
 mod kafka;
 mod lines;
 mod nats;
+#[cfg(any(feature = "rabbitmq", feature = "redis"))]
+mod pipeline;
+#[cfg(feature = "rabbitmq")]
+mod rabbitmq;
+#[cfg(feature = "redis")]
+mod redis;
 mod signature;
 mod template;
 mod webhook;
@@ -26,14 +32,15 @@ pub const KINDS: &[SinkKind<Builder>] = &[
     #[cfg(feature = "kafka")]
     ("kafka", kafka::read_keys),
     #[cfg(not(feature = "kafka"))]
-    ("kafka", |section, _| {
-        section.skip_rest();
-        builder(|context| {
-            let hint = "install it again with `--features kafka`";
-            context.problems.error(context.sink.span, "this build has no Kafka client", hint);
-            None::<lines::Lines>
-        })
-    }),
+    ("kafka", |section, _| not_built(section, "Kafka")),
+    #[cfg(feature = "rabbitmq")]
+    ("rabbitmq", rabbitmq::read_keys),
+    #[cfg(not(feature = "rabbitmq"))]
+    ("rabbitmq", |section, _| not_built(section, "RabbitMQ")),
+    #[cfg(feature = "redis")]
+    ("redis", redis::read_keys),
+    #[cfg(not(feature = "redis"))]
+    ("redis", |section, _| not_built(section, "Redis")),
     ("file", lines::read_file_keys),
     ("stdout", lines::read_stdout_keys),
 ];
@@ -62,6 +69,17 @@ pub struct BuildContext<'a> {
 
 fn builder<S: Sink + 'static>(build: impl FnOnce(BuildContext) -> Option<S> + 'static) -> Option<Builder> {
     Some(Box::new(|context| Some(Arc::new(build(context)?))))
+}
+
+/// Stands in for a sink whose client is behind a feature that this build lacks. The feature has the product's name.
+#[cfg(not(all(feature = "kafka", feature = "rabbitmq", feature = "redis")))]
+fn not_built(section: &mut crate::config::Section, product: &'static str) -> Option<Builder> {
+    section.skip_rest();
+    builder(move |context| {
+        let hint = format!("install it again with `--features {}`", product.to_lowercase());
+        context.problems.error(context.sink.span, format!("this build has no {product} client"), hint);
+        None::<lines::Lines>
+    })
 }
 
 /// The result of one request.
@@ -94,9 +112,11 @@ pub struct Capacity {
     pub concurrency: usize,
     /// The maximum number of events in one request.
     pub batch: usize,
+    /// Whether a request may hold only one event of each key, because the receiver can refuse one and accept the next.
+    pub is_one_per_key: bool,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Failure {
     pub kind: FailureKind,
     /// Logged and stored, so it must not contain the payload, the response body or the URL.

@@ -337,7 +337,7 @@ fn check_acknowledgement(answer: &[u8]) -> Result<(), Failure> {
 impl Sink for Nats {
     /// A stream can reject one message and accept the next, so a key's next event must wait for the response.
     fn capacity(&self) -> Capacity {
-        Capacity { concurrency: self.concurrency, batch: 1 }
+        Capacity { concurrency: self.concurrency, batch: 1, is_one_per_key: true }
     }
 
     async fn send(&self, events: Vec<Arc<Event>>) -> Outcome {

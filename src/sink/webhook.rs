@@ -168,7 +168,7 @@ fn message_id(events: &[Arc<Event>]) -> String {
 #[async_trait]
 impl Sink for Webhook {
     fn capacity(&self) -> Capacity {
-        Capacity { concurrency: self.concurrency, batch: self.batch.unwrap_or(1) }
+        Capacity { concurrency: self.concurrency, batch: self.batch.unwrap_or(1), is_one_per_key: false }
     }
 
     async fn send(&self, events: Vec<Arc<Event>>) -> Outcome {

@@ -99,7 +99,8 @@ impl Scheduler {
             }
             limit = limit.min(queue.max_batch);
             ready_at = ready_at.max(queue.ready_at);
-            for event in queue.events.iter().take(limit - events.len()) {
+            let room = if self.settings.capacity.is_one_per_key { 1 } else { limit - events.len() };
+            for event in queue.events.iter().take(room) {
                 events.push(event.clone());
                 queue.in_flight += 1;
                 bytes += event.size();

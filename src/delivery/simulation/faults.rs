@@ -58,7 +58,11 @@ fn simulate(seed: u64, defect: Option<Defect>) -> (u64, Vec<Violation>) {
     };
     let mut world = World::new(
         seed,
-        Capacity { batch: [1, 5][random.usize(..2)], concurrency: [1, 2, 3, 4, 5, 8, 16][random.usize(..7)] },
+        Capacity {
+            batch: [1, 5][random.usize(..2)],
+            concurrency: [1, 2, 3, 4, 5, 8, 16][random.usize(..7)],
+            is_one_per_key: random.bool(),
+        },
         new_sink(random.fork()),
     );
     let sinks = 1 + seed as i64 % 4;

@@ -15,7 +15,7 @@ fn accept(_: Millis, _: &[Arc<Event>]) -> Result<(), Failure> {
 
 /// Returns a world whose first sink accepts everything at once.
 fn world() -> World {
-    World::new(1, Capacity { concurrency: 4, batch: 1 }, accept)
+    World::new(1, Capacity { concurrency: 4, batch: 1, is_one_per_key: false }, accept)
 }
 
 /// Writes an event every 10 ms, and returns the longest that one took to reach the first sink.
@@ -62,7 +62,7 @@ fn healthy_sinks_share_each_read_and_leave_no_rows_on_any_instance() {
 
 #[test]
 fn a_sink_that_wants_little_of_a_backlog_gets_several_reads_in_one_request() {
-    let mut world = World::new(1, Capacity { concurrency: 1, batch: 1000 }, accept);
+    let mut world = World::new(1, Capacity { concurrency: 1, batch: 1000, is_one_per_key: false }, accept);
     world.database.wants[0] = Box::new(|id| id % 8 == 0);
     world.write_all(0..20 * world.settings.read_limit.events as i64);
     world.start();
@@ -149,7 +149,7 @@ fn a_sink_that_answers_for_each_event_is_sent_none_twice_to_find_a_bad_one() {
         outcome: Outcome::Each(events.iter().map(result).collect()),
         delay: 0,
     };
-    let mut world = World::new(1, Capacity { concurrency: 1, batch: 8 }, sink);
+    let mut world = World::new(1, Capacity { concurrency: 1, batch: 8, is_one_per_key: false }, sink);
     for key in 0..8 {
         world.write(key);
     }

@@ -17,7 +17,7 @@ fn world<A: Into<Answer>>(
     concurrency: usize,
     sink: impl FnMut(Millis, &[Arc<Event>]) -> A + 'static,
 ) -> World {
-    World::new(1, Capacity { concurrency, batch }, sink)
+    World::new(1, Capacity { concurrency, batch, is_one_per_key: false }, sink)
 }
 
 /// Returns a world whose sink accepts negative keys and fails all others.

@@ -121,6 +121,13 @@ impl dyn Database + '_ {
         let found = reading.select(select).await;
         Ok(reading.finish(found).await?.into_iter().map(|(_, row)| row).collect())
     }
+
+    /// Updates rows of a system table in a transaction of their own. Each of `rows` begins with its primary key.
+    pub async fn update(&self, table: &Table, columns: &[usize], rows: &[Row]) -> Result<()> {
+        let mut writing = self.begin(Access::Write, Deadline::distant()).await?;
+        let updated = writing.update(table, columns, rows).await;
+        writing.finish(updated).await
+    }
 }
 
 impl dyn Transaction + '_ {

@@ -81,17 +81,20 @@ impl<'a> ErasedRows<'a> {
         let layout = erased.as_ref().map_or(&layout, |it| &it.layout);
         let table = layout.table;
         let ids = Vec::from_iter(table.children.iter().copied().filter(|&id| self.references_other_columns(id)));
-        for (&id, &image) in ids.iter().flat_map(|id| images.iter().map(move |image| (id, image))) {
-            let columns = &self.model.foreign_keys[id].referenced;
-            if let Some(erased) = &erased {
+        for &image in images.iter().filter(|_| !ids.is_empty()) {
+            if erased.is_some() {
                 self.add_references(table, |columns| layout.values(image, columns));
-                self.references
-                    .known_parents
-                    .extend(layout.has_columns(image, columns).then(|| (id, erased.key.clone())));
-            } else if layout.values(image, columns).is_some_and(|values| self.is_referenced(id, &values))
-                && let Some(key) = layout.values(image, key_columns(table))
-            {
-                self.add_owner(id, &key);
+            }
+            for &id in &ids {
+                let columns = &self.model.foreign_keys[id].referenced;
+                if let Some(erased) = &erased {
+                    let parent = layout.has_columns(image, columns).then(|| (id, erased.key.clone()));
+                    self.references.known_parents.extend(parent);
+                } else if layout.values(image, columns).is_some_and(|values| self.is_referenced(id, &values))
+                    && let Some(key) = layout.values(image, key_columns(table))
+                {
+                    self.add_owner(id, &key);
+                }
             }
         }
         Ok(())

@@ -3,9 +3,9 @@
 
 use std::collections::BTreeSet;
 
-use super::images::{Image, delta_images, payloads};
+use super::images::{Image, delta_images};
 use super::layouts::Origin;
-use super::matching::{ErasedRecord, Match};
+use super::matching::{ErasedRecord, Match, event_images};
 use super::rows::ErasedRows;
 use super::{Eraser, StoreCounts, StoreKind};
 use crate::error::Result;
@@ -49,9 +49,11 @@ fn erase_restored_row(rows: &ErasedRows, row: &mut RestoredRow) {
 
 /// Returns whether the event has values of an erased row, and whether its delta has.
 fn inspect(rows: &mut ErasedRows, event: &Event, found: &mut FoundInLog) -> Result<[bool; 2]> {
-    let images = if event.relayed.is_none() { [payloads(event), delta_images(event)].concat() } else { Vec::new() };
-    rows.follow(Origin::of_event(event), &images)?;
-    let record = match rows.identify_event(event) {
+    let all_images = event_images(event);
+    // A relayed payload's fields are not its row's columns.
+    let images = if event.relayed.is_none() { &all_images[..] } else { &[] };
+    rows.follow(Origin::of_event(event), images)?;
+    let record = match rows.identify_event_by(event, &all_images) {
         Match::Erased(record) => record,
         Match::Other => return Ok([false; 2]),
         Match::Keyless => {
@@ -61,7 +63,7 @@ fn inspect(rows: &mut ErasedRows, event: &Event, found: &mut FoundInLog) -> Resu
     };
     let has_values = [record.layout.event_has_values(event), record.layout.has_values(&delta_images(event))];
     if has_values.contains(&true) {
-        rows.note_erased(&record, &images);
+        rows.note_erased(&record, images);
     }
     Ok(has_values)
 }

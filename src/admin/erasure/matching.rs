@@ -30,6 +30,10 @@ impl<T> Match<T> {
     }
 }
 
+pub fn event_images(event: &Event) -> Vec<Image<'_>> {
+    [payloads(event), delta_images(event)].concat()
+}
+
 impl<'a> ErasedRows<'a> {
     /// Combines the results of `key_of` for each layout that the record may have.
     pub fn match_layouts(
@@ -59,18 +63,23 @@ impl<'a> ErasedRows<'a> {
         self.match_layouts(origin, images, |layout| self.key_in_images(layout, images))
     }
 
-    /// A subject from the log is quicker to read than the images, but may be of a former key.
     pub fn identify_event(&self, event: &Event) -> Match<ErasedRecord<'a>> {
-        let (origin, images) = (Origin::of_event(event), [payloads(event), delta_images(event)].concat());
+        self.identify_event_by(event, &event_images(event))
+    }
+
+    /// `images` are the `event_images`. A subject from the log is quicker to read than they are, but may be of a former
+    /// key.
+    pub fn identify_event_by(&self, event: &Event, images: &[Image]) -> Match<ErasedRecord<'a>> {
+        let origin = Origin::of_event(event);
         if event.logged.is_none() {
-            return self.identify(origin, &images);
+            return self.identify(origin, images);
         }
         let Some(subject) = &event.subject else { return Match::Other };
-        self.match_layouts(origin, &images, |layout| {
+        self.match_layouts(origin, images, |layout| {
             if event.relayed.is_some() || event.schema.as_ref().is_some_and(|schema| layout.has_key_of(schema)) {
                 self.key_in_subject(layout, subject)
             } else {
-                self.key_in_images(layout, &images)
+                self.key_in_images(layout, images)
             }
         })
     }

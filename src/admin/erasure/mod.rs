@@ -4,10 +4,9 @@
 //! only when a round finds nothing, which also catches whatever an undo, a release or a retry has copied meanwhile.
 //! Every step can be repeated, so an interrupted erasure is finished by running it again.
 //!
-//! - `rows` knows which rows are erased, by their `keys`, and `cascade` adds those that reference them.
-//!   `layouts` knows how a record of any age names its table and
-//!   its columns, `matching` decides whether it is about one of the rows, and `images` removes the values from its JSON.
-//!   None of them does I/O.
+//! - `rows` knows which rows are erased, by their `keys`, and `cascade` adds those that reference them. `layouts` knows
+//!   how a record of any age names its table and its columns, `matching` decides whether it is about one of the rows,
+//!   and `images` removes the values from its JSON. None of them does I/O.
 //! - `live` looks the rows up in their own tables.
 //! - `tables` searches and rewrites the outbox, the history, the API's change sets and the stored answers, and `log`
 //!   does the same for a log capture.

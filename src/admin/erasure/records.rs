@@ -122,9 +122,7 @@ impl<'a> ErasureRecords<'a> {
     }
 
     async fn update(&self, columns: &[usize], updates: &[Row]) -> Result<()> {
-        let mut writing = self.database.begin(Access::Write, Deadline::distant()).await?;
-        let updated = writing.update(self.table, columns, updates).await;
-        writing.finish(updated).await
+        self.database.update(self.table, columns, updates).await
     }
 }
 

@@ -202,9 +202,7 @@ impl Eraser<'_> {
             for keys in keys.chunks(ROWS_PER_TRANSACTION) {
                 let nulls = vec![Value::Null; columns.len()];
                 let updates = Vec::from_iter(keys.iter().map(|key| [&key[..], &nulls].concat()));
-                let mut writing = self.database().begin(Access::Write, Deadline::distant()).await?;
-                let updated = writing.update(table, columns, &updates).await;
-                writing.finish(updated).await?;
+                self.database().update(table, columns, &updates).await?;
             }
         }
         // An undo that read the deltas before they were erased has its set locked. The next round finds what it wrote.

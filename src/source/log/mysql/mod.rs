@@ -41,7 +41,7 @@ use crate::db::mysql::address::Address;
 use crate::db::sql::Credentials;
 use crate::db::url::ServerUrl;
 use crate::error::{Error, Result};
-use crate::event::Lsn;
+use crate::event::{LogDetails, Lsn};
 use crate::model::catalog::Table;
 use commits::{CommitFilter, SkippedTables};
 use decoder::Decoder;
@@ -91,6 +91,12 @@ impl Log for Binlog {
 
     fn position_tracking(&self) -> PositionTracking<'_> {
         PositionTracking::BinlogPositions(self)
+    }
+
+    async fn await_visible(&self, commits: &[&LogDetails]) -> Result<()> {
+        let begins =
+            commits.iter().filter_map(|it| it.coordinates.as_ref()).map(|it| dump::lsn(&it.file, it.offset, 0));
+        snapshot::await_visible(&mut self.database.autocommit().await?, begins.collect()).await
     }
 
     async fn omits_cascades(&self) -> Result<bool> {

@@ -153,6 +153,32 @@ fn classify_error(error: mysql_async::Error) -> Result<Option<OpenOutcome>> {
     }
 }
 
+/// Waits until a new read sees the transactions that begin at these unshifted positions of the binlog.
+pub async fn await_visible(session: &mut Session, mut begins: Vec<Lsn>) -> Result<()> {
+    if session.flavour == Flavour::Mysql {
+        return await_commits(session).await;
+    }
+    let started = Instant::now();
+    loop {
+        // Outside a transaction, this is the end of the last commit that is visible.
+        let rows = session.rows(SNAPSHOT_POSITION.into(), RowFormat::TEXTS).await?;
+        let [file, offset] = &Vec::from_iter(rows.iter().filter_map(|row| row[1].as_text()))[..] else {
+            return Err(Error::unavailable("the server has no binlog"));
+        };
+        let visible_end = lsn(file, offset.parse::<u64>().map_err(Error::internal)? as u32, 0);
+        begins.retain(|begin| *begin >= visible_end);
+        if !begins.is_empty() {
+            // A position beyond the binlog's end is another server's.
+            let (file, offset) = end_of_log(session).await?;
+            begins.retain(|begin| *begin < lsn(&file, offset, 0));
+        }
+        if begins.is_empty() {
+            return Ok(());
+        }
+        tokio::time::sleep(Duration::from_millis(2) + started.elapsed() / 8).await;
+    }
+}
+
 /// Waits for the commits in progress, because a transaction is written to the binlog before it becomes visible.
 async fn await_commits(session: &mut Session) -> Result<()> {
     const STATE: usize = 6;

@@ -36,7 +36,7 @@ use crate::db::sql::{Credentials, Driver, Query, Session, Workload, quote};
 use crate::db::url::ServerUrl;
 use crate::db::{Access, Deadline};
 use crate::error::{Error, Result};
-use crate::event::{Lsn, Op};
+use crate::event::{LogDetails, Lsn, Op};
 use crate::model::catalog::Table;
 use stream::Stream;
 use wire::{APPLICATION_NAME, Purpose, Wire};
@@ -186,6 +186,10 @@ impl Log for PostgresLog {
 
     fn position_tracking(&self) -> PositionTracking<'_> {
         PositionTracking::Slots(self)
+    }
+
+    async fn await_visible(&self, commits: &[&LogDetails]) -> Result<()> {
+        watermarks::await_visible(&self.database, commits.iter().filter_map(|it| Some(it.txid? as u32)).collect()).await
     }
 
     async fn inspect(&self, tables: &[&Table]) -> Result<Inspection> {

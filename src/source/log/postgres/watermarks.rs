@@ -11,6 +11,7 @@ use super::scan_plan::cell;
 use super::wire::Wire;
 use crate::db::Deadline;
 use crate::db::postgres::Postgres;
+use crate::db::sql::join;
 use crate::error::Result;
 use crate::event::Lsn;
 use crate::source::log::protocol::{RunningTransactions, Visibility};
@@ -39,6 +40,25 @@ pub async fn visibility(wire: &mut Wire) -> Result<Visibility> {
 /// Returns a position that follows every commit that is visible now, and that the stream can reach.
 pub async fn end_of_log(database: &Postgres) -> Result<Lsn> {
     Ok(WalSample::take(database).await?.await_flush(database).await?.lsn)
+}
+
+/// Waits until the transactions have ended. An id from another server can seem to be still to come, so one that a
+/// snapshot does not see counts only while it has its own lock, which a commit releases once it is visible.
+pub async fn await_visible(database: &Postgres, mut txids: Vec<u32>) -> Result<()> {
+    let query = async |text: &str| database.autocommit(Deadline::distant()).await?.raw_rows(text).await;
+    let snapshot = query("SELECT pg_current_snapshot()::text").await?.pop().ok_or(Malformed)?;
+    let running = RunningTransactions::parse(snapshot.get(0)).ok_or(Malformed)?;
+    txids.retain(|&txid| running.contains(txid));
+    if txids.is_empty() {
+        return Ok(());
+    }
+    let ids = join(txids.iter().map(u32::to_string), ",");
+    let locks = format!("SELECT 1 FROM pg_locks WHERE mode = 'ExclusiveLock' AND transactionid = ANY('{{{ids}}}')");
+    let started = Instant::now();
+    while !query(&locks).await?.is_empty() {
+        tokio::time::sleep(POLL_INTERVAL + started.elapsed() / 8).await;
+    }
+    Ok(())
 }
 
 /// A WAL position that follows the commit of every transaction that is not in `running`.

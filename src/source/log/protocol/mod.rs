@@ -20,7 +20,7 @@ use tokio::sync::watch;
 
 use crate::db::sql::Credentials;
 use crate::error::Result;
-use crate::event::{BinlogCoordinates, Lsn, Op};
+use crate::event::{BinlogCoordinates, LogDetails, Lsn, Op};
 use crate::model::catalog::Table;
 
 pub use image::{Image, Verbatim};
@@ -51,6 +51,10 @@ pub trait Log: Send + Sync {
     async fn inspect(&self, tables: &[&Table]) -> Result<Inspection>;
     /// Returns the statements that give a role the privileges on the server for which `inspect` tests.
     async fn grant_statements(&self, grantee: &str) -> Result<Vec<String>>;
+
+    /// Waits until a new read sees these transactions, each given by one of its events. The log has a commit before
+    /// other sessions see it. Ignores one that this server does not know of, as after a failover.
+    async fn await_visible(&self, commits: &[&LogDetails]) -> Result<()>;
 
     /// Streams the transactions that commit at `from` or later. A binlog also needs a `start` at or before `from`.
     async fn stream(

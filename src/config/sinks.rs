@@ -38,6 +38,9 @@ pub struct SinkFilter {
     pub filter: Option<Arc<CelFilter>>,
     /// The sink's format cannot represent `purge`, `resync-begin` or `resync-end` events.
     pub omits_markers: bool,
+    /// The sink reads the rows that its events name, and uses no payload. It can see a change before its event, so it
+    /// must hear of every undo. It has no `tenant` and no `filter`.
+    pub reads_rows: bool,
 }
 
 impl SinkFilter {
@@ -212,6 +215,7 @@ fn sink_filter(section: &mut Section, format: Format) -> SinkFilter {
         tenant: section.parsed("tenant", "one tenant, in quotes", |tenant| Some(tenant.to_owned())),
         redact: names(section, "redact"),
         omits_markers: matches!(format, Format::Debezium(_)),
+        reads_rows: false,
         filter: section.string("filter").and_then(|text| CelFilter::compile(&text, section.problems)).map(Arc::new),
     }
 }

@@ -24,6 +24,10 @@ impl KeyFields {
         Self(table.key.iter().map(names).collect())
     }
 
+    pub fn contains(&self, field: &str) -> bool {
+        self.0.iter().flatten().any(|name| name == field)
+    }
+
     pub fn subject(&self, members: &[(Cow<str>, &RawValue)]) -> Option<String> {
         let value = |names: &Vec<String>| {
             let (_, raw) = names.iter().find_map(|name| members.iter().find(|(member, _)| member == name))?;

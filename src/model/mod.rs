@@ -10,6 +10,7 @@ mod foreign_keys;
 mod generated;
 mod guards;
 mod history;
+mod holding;
 mod inaccessible;
 mod inheritance;
 mod key_fields;

@@ -56,6 +56,7 @@ impl EventTable {
             deployment: config.name.clone().unwrap_or_default(),
             name: sink.name.clone(),
             dead_blocks: sink.on_dead == OnDead::Block,
+            reads_rows: sink.sink_filter.reads_rows,
         }
     }
 

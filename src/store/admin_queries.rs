@@ -196,6 +196,7 @@ pub struct RegisteredSink {
     pub name: String,
     pub is_active: bool,
     pub dead_blocks: bool,
+    pub reads_rows: bool,
     /// The sink's position in the bitmaps of summary rows. `None` until an instance of this version has registered it.
     pub slot: Option<usize>,
     /// `None` for a sink from format 1.

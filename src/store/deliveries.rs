@@ -139,6 +139,8 @@ pub struct SinkScope {
     pub name: String,
     /// Whether a dead letter blocks the later events of its key.
     pub dead_blocks: bool,
+    /// See `SinkFilter::reads_rows`.
+    pub reads_rows: bool,
 }
 
 /// A read stops at whichever limit it reaches first, but the byte limit never cuts off the first row.

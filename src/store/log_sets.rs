@@ -240,6 +240,9 @@ pub trait LogSets: Send + Sync {
     /// Returns some of the holds that have ended, and whose queues are yet to be emptied.
     async fn ended_holds(&self) -> Result<Vec<Hold>>;
 
+    /// Returns those of these holds that have not ended.
+    async fn lasting_holds(&self, ids: &[i64]) -> Result<Vec<Hold>>;
+
     /// Returns the next words of the holds' queues, from that of the event `from` on. No word is cut short.
     async fn queued_events(&self, holds: &[i64], from: i64) -> Result<Bitmaps>;
 

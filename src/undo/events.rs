@@ -2,9 +2,9 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::corrections;
 use super::rows::{ChangedRow, Contents};
 use super::sets::{self, ChangeSet, equal};
+use super::{corrections, rereads};
 use crate::api::caller::Context;
 use crate::api::write::image::{self, Image};
 use crate::api::write::{inheritance, row_json};
@@ -36,11 +36,25 @@ async fn lock_events(
     Ok(transaction.select(&select).await?.into_iter().map(|(_, row)| row).collect())
 }
 
-/// Moves the sets' held events to `state`.
-pub async fn end_hold(model: &Model, transaction: &mut dyn Transaction, sets: &[i64], state: &str) -> Result<()> {
-    let ids =
-        lock_events(model, transaction, sets, &equal(outbox::STATE, Value::text(outbox::HELD)), &[outbox::ID]).await?;
-    set_state(model, transaction, &ids, state).await
+fn is_held() -> Filter {
+    equal(outbox::STATE, Value::text(outbox::HELD))
+}
+
+pub async fn release_held(model: &Model, transaction: &mut dyn Transaction, sets: &[i64]) -> Result<()> {
+    let ids = lock_events(model, transaction, sets, &is_held(), &[outbox::ID]).await?;
+    set_state(model, transaction, &ids, outbox::PENDING).await
+}
+
+/// For a forced rejection, which leaves the events' rows as they are.
+pub async fn suppress_held(context: Context<'_>, transaction: &mut dyn Transaction, sets: &[i64]) -> Result<()> {
+    let events = lock_events(context.model, transaction, sets, &is_held(), &rereads::COLUMNS).await?;
+    suppress(context, transaction, &Vec::from_iter(&events)).await
+}
+
+async fn suppress(context: Context<'_>, transaction: &mut dyn Transaction, events: &[&Row]) -> Result<()> {
+    let ids = Vec::from_iter(events.iter().map(|event| vec![event[outbox::ID].clone()]));
+    set_state(context.model, transaction, &ids, outbox::SUPPRESSED).await?;
+    rereads::add(context, transaction, events).await
 }
 
 /// Sets the events' state. Those that a sink has parked as held become due, which unblocks their keys.
@@ -51,9 +65,9 @@ async fn set_state(model: &Model, transaction: &mut dyn Transaction, ids: &[Row]
     let with = |row: &Row, value: Value| [&row[..], &[value]].concat();
     let updates = Vec::from_iter(ids.iter().map(|id| with(id, Value::text(state))));
     transaction.update(table, &[outbox::STATE], &updates).await?;
-    let is_held = equal(deliveries::DUE, Value::Int(HELD));
+    let is_parked_as_held = equal(deliveries::DUE, Value::Int(HELD));
     let matching = Matching::on(&[deliveries::EVENT], ids);
-    let select = Select::matching(parked, matching, &is_held, &[deliveries::EVENT, deliveries::SINK]);
+    let select = Select::matching(parked, matching, &is_parked_as_held, &[deliveries::EVENT, deliveries::SINK]);
     let due: Vec<_> =
         transaction.select(&select).await?.iter().map(|(_, key)| with(key, Value::Int(UNTRIED))).collect();
     transaction.update(parked, &[deliveries::DUE], &due).await
@@ -97,15 +111,13 @@ async fn retract_in_set(
         equal(outbox::OP, Value::text(COMPENSATE)).negated(),
         Filter::Any(vec![Filter::IsNull(outbox::STATE), not_suppressed]),
     ]);
-    let events =
-        lock_events(model, transaction, &[set.id], &is_retractable, &Vec::from_iter(0..=outbox::TENANT)).await?;
+    let events = lock_events(model, transaction, &[set.id], &is_retractable, &rereads::COLUMNS).await?;
     let retracted = events_of_undone_rows(model, set, contents, indexes, &events)?;
     let ids: Vec<_> = retracted.iter().map(|(event, ..)| vec![event[outbox::ID].clone()]).collect();
     let select = Select::matching(claims_table, Matching::on(&[claims::EVENT], &ids), Filter::EVERYTHING, &[]);
     let claimed: HashSet<_> = transaction.select(&select).await?.into_iter().map(|(index, _)| index).collect();
     let (claimed, unclaimed): (Vec<_>, Vec<_>) = (0..ids.len()).rev().partition(|index| claimed.contains(index));
-    let unclaimed_ids = Vec::from_iter(unclaimed.iter().map(|&at| ids[at].clone()));
-    set_state(model, transaction, &unclaimed_ids, outbox::SUPPRESSED).await?;
+    suppress(context, transaction, &Vec::from_iter(unclaimed.iter().map(|&at| retracted[at].0))).await?;
 
     let mut payloads = HashMap::new();
     let mut compensations = Vec::new();

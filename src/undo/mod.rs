@@ -19,6 +19,7 @@
 //! - A transition is one transaction: the rows, the events and the state change together or not at all.
 //! - A row is restored exactly, apart from the columns that every write changes, or it conflicts and is left alone.
 //! - An undone row's event is suppressed if no sink has claimed it, and otherwise gets exactly one compensation.
+//! - A sink that reads rows gets an event for each row whose events are suppressed (`rereads`).
 //! - Each review and undo is appended to the set's decisions (`decisions`), with the transition that it causes.
 //! - The closing of the undo window never releases a set that awaits review.
 
@@ -37,6 +38,9 @@ mod permissions;
 mod queue;
 mod related;
 pub mod release;
+#[allow(dead_code, reason = "no kind of sink reads rows yet")]
+mod released;
+mod rereads;
 mod revert;
 mod review;
 mod rows;
@@ -62,6 +66,8 @@ use sets::ChangeSet;
 use view::DeltaLimit;
 
 pub use log::{LogUndo, Progress};
+#[allow(unused_imports, reason = "no kind of sink reads rows yet")]
+pub use released::{Released, ReleasedRows};
 pub use summary::count_rows;
 
 struct Answer {

@@ -8,6 +8,7 @@ use crate::api::write::image::{self, Cause};
 use crate::event::Op;
 use crate::model::catalog::Column;
 use crate::model::schema_history::{ResolvedColumn, ResolvedTable, TableSchema};
+use crate::model::system_tables::change_sets::deltas;
 use crate::model::{Model, Table, TableId};
 use crate::value::{Equality, LazyJson, Row, Value};
 
@@ -43,6 +44,21 @@ pub struct Parser<'a> {
 impl<'a> Parser<'a> {
     pub fn new(model: &'a Model, revision: Option<i64>) -> Self {
         Self { model, revision, mappings: HashMap::new(), retyped: HashMap::new() }
+    }
+
+    /// Parses a row of the table of deltas, which has the columns up to `deltas::AFTER`.
+    pub fn parse_row(&mut self, stored: &Row) -> Result<Parsed<'a>, Conflict> {
+        let [table, op, key, before, after] =
+            [deltas::TABLE, deltas::OP, deltas::KEY, deltas::BEFORE, deltas::AFTER].map(|it| stored[it].as_text());
+        self.parse(&StoredDelta {
+            id: stored[deltas::ID].as_int().unwrap_or(0),
+            set: stored[deltas::SET].as_int().unwrap_or(0),
+            table: table.as_deref().unwrap_or_default(),
+            op: op.as_deref().unwrap_or_default(),
+            key: Some(key.as_deref().unwrap_or_default()),
+            before: before.as_deref(),
+            after: after.as_deref(),
+        })
     }
 
     /// Returns a conflict if the row cannot be identified.

@@ -7,7 +7,7 @@ use super::sets::{self, ChangeSet};
 use crate::db::{Access, Comparison, Database, Deadline, Filter, Lock, Transaction};
 use crate::error::Result;
 use crate::model::Model;
-use crate::model::system_tables::change_sets::{outbox, sets::EXPIRES_AT, sets::ID};
+use crate::model::system_tables::change_sets::sets::{EXPIRES_AT, ID};
 use crate::value::Value;
 
 const TRANSACTION_TIMEOUT: Duration = Duration::from_mins(5);
@@ -45,6 +45,6 @@ pub async fn release_expired(model: &Model, database: &dyn Database) -> Result<u
 
 /// Releases sets that the transaction has already locked.
 pub(super) async fn release_locked(model: &Model, transaction: &mut dyn Transaction, ids: &[i64]) -> Result<()> {
-    events::end_hold(model, transaction, ids, outbox::PENDING).await?;
+    events::release_held(model, transaction, ids).await?;
     sets::set_state(model, transaction, ids, sets::RELEASED).await
 }

@@ -9,7 +9,6 @@ use crate::db::Transaction;
 use crate::error::{Code, Error, Result};
 use crate::model::Table;
 use crate::model::schema_history::ResolvedTable;
-use crate::model::system_tables::change_sets::outbox;
 use crate::rules::{OnConflict, Permission};
 use crate::value::Json;
 
@@ -142,7 +141,7 @@ pub async fn reject(
         let of_api = sets.iter().filter(|set| set.log.is_none()).map(|set| set.id);
         let left = Vec::from_iter(of_api.filter(|id| outcome.partial.contains(id)));
         if !left.is_empty() {
-            events::end_hold(context.model, transaction, &left, outbox::SUPPRESSED).await?;
+            events::suppress_held(context, transaction, &left).await?;
         }
     }
     Ok(outcome.into_answer(&sets, mode))

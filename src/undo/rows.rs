@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use super::parser::{Parsed, Parser, StoredDelta};
+use super::parser::{Parsed, Parser};
 use super::sets::{self, ChangeSet, equal};
 use crate::api::write::conflict::Conflict;
 use crate::api::write::image::{Cause, Image, NativeCells};
@@ -163,18 +163,7 @@ impl<'a> Contents<'a> {
         let mut unlocated = HashSet::new();
         for (_, stored) in transaction.select(&select).await? {
             let name = stored[deltas::TABLE].as_text().unwrap_or_default();
-            let [op, key, before, after] =
-                [deltas::OP, deltas::KEY, deltas::BEFORE, deltas::AFTER].map(|it| stored[it].as_text());
-            let delta = StoredDelta {
-                id: stored[deltas::ID].as_int().unwrap_or(0),
-                set: set.id,
-                table: &name,
-                op: op.as_deref().unwrap_or_default(),
-                key: Some(key.as_deref().unwrap_or_default()),
-                before: before.as_deref(),
-                after: after.as_deref(),
-            };
-            match parser.parse(&delta) {
+            match parser.parse_row(&stored) {
                 Ok(parsed) => _ = contents.add(parsed),
                 Err(conflict) => {
                     if unlocated.insert((name.to_string(), stored[deltas::KEY].clone())) {

@@ -9,7 +9,7 @@ use super::records::row_json;
 use super::writer::Writer;
 use crate::db::{Matching, SchemaCheck, Select, SystemInsert};
 use crate::error::{Error, Result};
-use crate::event::{self, Op};
+use crate::event::{self, Op, OrderKey};
 use crate::model::system_tables::change_sets::{deltas, outbox, sets, terms};
 use crate::model::{CombinedRules, Model, Table, TableChanges, TableId, catalog};
 use crate::rules::{HoldRule, OnConflict};
@@ -23,7 +23,8 @@ pub struct OpenSet {
     changes: BTreeMap<TableId, TableChanges>,
     /// Whether a delta deletes a row or changes a unique value, either of which can fire a foreign key action.
     may_cascade: bool,
-    deltas: Vec<Row>,
+    /// Each delta with its row's key.
+    deltas: Vec<(Row, OrderKey)>,
     /// The native cells of the rows that are about to change, by table and key.
     native: HashMap<(TableId, Row), NativeCells>,
 }
@@ -130,7 +131,7 @@ impl<'a> Writer<'a> {
             native.clone_from(&kept);
             if cause == Cause::Trigger {
                 native.retain(|&column, _| is_unchanged(column));
-                self.set.native.insert(row_id, kept);
+                self.set.native.insert(row_id.clone(), kept);
             }
         }
         let changes_unique_value = |old: &Row, new: &Row| {
@@ -151,11 +152,10 @@ impl<'a> Writer<'a> {
                 && before.zip(after).is_some_and(|(old, new)| old[at] != new[at])
                 && !image::changes_on_write(table, at)
         });
+        let subject = event::subject(&Vec::from_iter(row_id.1.iter().filter_map(Value::as_text)));
+        let order_key = OrderKey::new(table.hash_name(), Some(&subject));
         // A cascade or a trigger can reach rows that the caller may not see, so a summary does not name those.
-        let key = || {
-            let values = table.key.iter().filter_map(|&column| row[column].as_text());
-            (cause == Cause::Write).then(|| event::subject(&Vec::from_iter(values)))
-        };
+        let key = || (cause == Cause::Write).then_some(subject);
         self.set.changes.entry(table.id).or_insert_with(|| TableChanges::new(&table.aggregate)).add(
             op,
             changed.map(|(name, _)| name),
@@ -165,7 +165,7 @@ impl<'a> Writer<'a> {
             let through = [self.named_ancestor(table), self.tree_root].into_iter().flatten();
             self.set.tables.extend(through.chain([table]).map(|table| table.id));
         }
-        self.set.deltas.push(vec![
+        let delta = vec![
             Value::text(&*table.aggregate),
             row_json(table, row, table.key.iter().map(|&column| (&*table.columns[column].name, column)))?,
             Value::text(op.as_str()),
@@ -174,7 +174,8 @@ impl<'a> Writer<'a> {
             encoded(after, NativeCells::new())?,
             Value::timestamp(self.context.now),
             SystemInsert::PARENT_ID,
-        ]);
+        ];
+        self.set.deltas.push((delta, order_key));
         Ok(())
     }
 
@@ -221,6 +222,15 @@ impl<'a> Writer<'a> {
             Value::Bool(rules.is_over_limit),
             SystemInsert::PARENT_ID,
         ];
+        let is_held = hold != HoldRule::None;
+        let columns: &[usize] = if is_held { &deltas::WRITTEN_IF_HELD } else { &deltas::WRITTEN };
+        let with_key = |(mut delta, key): (Row, OrderKey)| {
+            if is_held {
+                delta.insert(0, Value::Int(key.0));
+            }
+            delta
+        };
+        let rows = rows.into_iter().map(with_key).collect();
         let additions = [
             SystemInsert {
                 table: &system_tables.sets,
@@ -234,8 +244,8 @@ impl<'a> Writer<'a> {
                 rows: vec![terms_row],
                 ends_in_parent_id: true,
             },
-            SystemInsert { table: &system_tables.deltas, columns: &deltas::WRITTEN, rows, ends_in_parent_id: true },
+            SystemInsert { table: &system_tables.deltas, columns, rows, ends_in_parent_id: true },
         ];
-        Ok(Some((additions, if hold == HoldRule::None { outbox::PENDING } else { outbox::HELD })))
+        Ok(Some((additions, if is_held { outbox::HELD } else { outbox::PENDING })))
     }
 }

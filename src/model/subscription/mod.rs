@@ -22,6 +22,9 @@ use names::{ColumnPattern, TablePattern};
 pub use index::SubscriptionIndex;
 pub use selector::{EventSelector, RenamedFields};
 
+/// The operation of an event that only tells the sinks which read rows to read its row again.
+pub const REREAD: &str = "reread";
+
 #[derive(Clone, Default)]
 pub struct Subscription {
     /// An event's table must be in every list, and its tenant must equal every one of `tenants`.
@@ -30,6 +33,7 @@ pub struct Subscription {
     redactions: Vec<ColumnPattern>,
     filter: Option<Arc<CelFilter>>,
     omits_markers: bool,
+    reads_rows: bool,
     /// Precomputed for the model's tables. Any other table is matched against the patterns for each event.
     known: HashMap<String, TableFilter>,
     default_schema: String,
@@ -75,7 +79,8 @@ impl Subscription {
     }
 
     pub fn narrowed(&self, by: &SinkFilter, model: &Model, problems: &mut Problems) -> Self {
-        let mut narrowed = Self { filter: by.filter.clone(), omits_markers: by.omits_markers, ..self.clone() };
+        let SinkFilter { omits_markers, reads_rows, .. } = *by;
+        let mut narrowed = Self { filter: by.filter.clone(), omits_markers, reads_rows, ..self.clone() };
         if let Some(tables) = &by.tables {
             let patterns = tables.iter().filter_map(|path| TablePattern::resolve(path, model, problems));
             narrowed.lists.push(patterns.collect());
@@ -186,7 +191,9 @@ impl Subscription {
         match event.logged.as_ref().map(|logged| logged.audience) {
             Some(Audience::BoundToTenant) if !is_bound => return false,
             Some(Audience::Unbound) if is_bound => return false,
-            _ if event.lacks_erased_values() => return false,
+            Some(Audience::Nobody) if !self.reads_rows => return false,
+            None if !self.reads_rows && event.relayed.is_none() && event.op.as_str() == REREAD => return false,
+            _ if event.lacks_erased_values() && !self.reads_rows => return false,
             _ if event.is_barrier() => return table_filter.is_listed && self.admit_barrier(event, &table_filter),
             _ => {}
         }

@@ -75,9 +75,14 @@ pub const DELTAS: TableDefinition = TableDefinition {
         column("before_image", ColumnType::OptionalJson),
         column("after_image", ColumnType::OptionalJson),
         column("created_at", ColumnType::Time),
+        // The row's `OrderKey`, if the set's events were held. Format 1 and other programs leave this NULL.
+        column("afterword_held_key", ColumnType::OptionalBigInt),
     ],
     key: "id",
-    indexes: &[SystemIndex { suffix: "by_set", columns: "change_set_id, id", predicate: "change_set_id IS NOT NULL" }],
+    indexes: &[
+        SystemIndex { suffix: "by_set", columns: "change_set_id, id", predicate: "change_set_id IS NOT NULL" },
+        SystemIndex { suffix: "held", columns: "afterword_held_key", predicate: "afterword_held_key IS NOT NULL" },
+    ],
 };
 
 pub mod deltas {
@@ -90,7 +95,9 @@ pub mod deltas {
     pub const BEFORE: usize = 6;
     pub const AFTER: usize = 7;
     pub const CREATED_AT: usize = 8;
+    pub const HELD_KEY: usize = 9;
     pub const WRITTEN: [usize; 8] = [TABLE, KEY, OP, INVERSE_OP, BEFORE, AFTER, CREATED_AT, SET];
+    pub const WRITTEN_IF_HELD: [usize; 9] = [HELD_KEY, TABLE, KEY, OP, INVERSE_OP, BEFORE, AFTER, CREATED_AT, SET];
 
     /// The member of an image that repeats JSON columns as text where embedding them would be lossy: JSON null looks
     /// like SQL NULL, and storing the image as `jsonb` reorders members.

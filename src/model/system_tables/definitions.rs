@@ -170,6 +170,8 @@ pub const SINKS: TableDefinition = TableDefinition {
         column("retried_ms", ColumnType::OptionalBigInt),
         // With a `rate`, the time in microseconds until which instances have reserved requests.
         column("reserved_us", ColumnType::OptionalBigInt),
+        // The sink reads the rows that its events name, so it must hear of every undo.
+        column("reads_rows", ColumnType::Flag),
     ],
     key: "sink_id",
     indexes: &[],

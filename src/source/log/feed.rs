@@ -3,20 +3,24 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use tokio::sync::{Mutex, Notify, watch};
 
+use super::LogCapture;
 use super::barriers::{self, Barriers};
 use super::duplicates::DuplicateFilter;
+use super::retraction::is_for_row_readers;
 use super::session::Session;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::event::{Event, OrderKey};
 use crate::model::subscription::Subscription;
 use crate::source::parking::ParkedLoader;
 use crate::source::{Feed, NewEvents, Parked, Remainder, SinkChecks};
 use crate::store::{BatchLimit, Delivery, DeliveryState, DueQuery, EventsToPark, IdRanges, SinkOutcomes, SinkScope};
+
+const VISIBILITY_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct LogFeed {
     session: Arc<Session>,
@@ -118,6 +122,22 @@ impl LogFeed {
     }
 }
 
+impl LogCapture {
+    /// Waits until a new read of the database sees the events' changes. The log can be ahead of that, for long under
+    /// synchronous replication, and a sink that reads rows would then get no event for the new state.
+    #[allow(dead_code, reason = "no kind of sink reads rows yet")]
+    pub async fn await_visible(&self, events: &[Arc<Event>]) -> Result<()> {
+        let logged = events.iter().filter_map(|event| event.logged.as_ref());
+        let mut commits = Vec::from_iter(logged.filter(|logged| !logged.is_snapshot));
+        commits.dedup_by_key(|logged| logged.position.lsn);
+        if commits.is_empty() {
+            return Ok(());
+        }
+        let late = |_| Error::unavailable("a commit that is in the log is not visible yet: it may wait for a standby");
+        tokio::time::timeout(VISIBILITY_TIMEOUT, self.source.await_visible(&commits)).await.map_err(late)?
+    }
+}
+
 impl Drop for LogFeed {
     fn drop(&mut self) {
         self.session.park_requests.lock().retain(|_, request| !Arc::ptr_eq(request, &self.park_request));
@@ -163,7 +183,7 @@ impl Feed for LogFeed {
                 break;
             }
             let mut event = original.clone();
-            let is_skipped = !event.is_for_sinks()
+            let is_skipped = !(event.is_for_sinks() || self.loader.sink.reads_rows && is_for_row_readers(&event))
                 || suppressed.contains(&event.id)
                 || discarded.contains(event.id)
                 || self.duplicates.is_duplicate(&event);

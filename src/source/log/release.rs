@@ -1,7 +1,8 @@
 //! Empties the queues of holds that have ended. See `holds` for how events come to be in them.
 //!
 //! Each event is dropped if it was suppressed, moved to an earlier hold that still blocks it, or else copied to the end
-//! of the stream, where the sinks get it. The reader reads nothing else meanwhile, also after a crash.
+//! of the stream, where the sinks get it. The reader reads nothing else meanwhile, also after a crash. A suppressed
+//! event is copied too if any sink reads rows, and only such sinks get the copy.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -12,7 +13,7 @@ use super::holds::EventKey;
 use super::session::Session;
 use super::stream_position::StreamPosition;
 use crate::error::Error;
-use crate::event::{Event, EventOp, LogDetails};
+use crate::event::{Audience, Event, EventOp, LogDetails};
 use crate::store::{Bitmap, Hold, HoldOutcome, Member};
 
 /// The progress of a release, which the checkpoint stores.
@@ -52,6 +53,7 @@ impl Session {
 
     async fn empty_queues(&self, holds: &Arc<Vec<Hold>>, mut next: i64, position: &mut StreamPosition) {
         let hold_ids = Vec::from_iter(holds.iter().map(|hold| hold.id));
+        let has_row_readers = self.has_row_readers().await;
         loop {
             let query = || self.capture.stores.sets.queued_events(&hold_ids, next);
             let queued = self.task.retry_forever("read the holds", query).await;
@@ -60,7 +62,8 @@ impl Session {
             let Some(&last) = ids.last() else { return };
             let members = Vec::from_iter(ids.iter().map(|&id| Member::event(id)));
             let suppressed = self.bitmap_words(Bitmap::Suppressed, &members, i64::MIN..=i64::MAX).await;
-            ids.retain(|&id| !suppressed.contains(Bitmap::Suppressed, Member::event(id)));
+            let is_suppressed = |id: i64| suppressed.contains(Bitmap::Suppressed, Member::event(id));
+            ids.retain(|&id| has_row_readers || !is_suppressed(id));
 
             let mut rest = &ids[..];
             while let Some(&first) = rest.first() {
@@ -68,7 +71,12 @@ impl Session {
                 let end = events.last().map_or(first, |event| event.id) + 1;
                 events.retain(|event| rest.binary_search(&event.id).is_ok());
                 rest = &rest[rest.partition_point(|id| *id < end)..];
-                let copies = self.release(events, holds, position).await;
+                let mut dropped = Vec::from_iter(events.extract_if(.., |event| is_suppressed(event.id)));
+                let mut copies = self.release(events, holds, &mut dropped, position).await;
+                if has_row_readers {
+                    copies.extend(dropped.into_iter().filter_map(copy_for_row_readers));
+                    copies.sort_by_key(Event::entry_id);
+                }
                 position.checkpoint.release = Some(Release { holds: holds.clone(), next: end.min(last + 1) });
                 self.push_admitted(copies, position).await;
                 self.expedite_flush();
@@ -83,8 +91,14 @@ impl Session {
         Ok(block.into_iter().map(|event| super::complete_stored(event, &origin)).collect())
     }
 
-    /// Returns the copies that are to be sent now.
-    async fn release(&self, mut events: Vec<Event>, ended: &[Hold], position: &mut StreamPosition) -> Vec<Event> {
+    /// Returns the copies that are to be sent now, and adds the events that it suppresses to `suppressed`.
+    async fn release(
+        &self,
+        mut events: Vec<Event>,
+        ended: &[Hold],
+        suppressed: &mut Vec<Event>,
+        position: &mut StreamPosition,
+    ) -> Vec<Event> {
         let keys = EventKey::of_each(&self.settings().model, &events);
         let mut dropped = self.correct_held_events(&mut events, &keys, &mut position.sets.writes).await;
         let rejected =
@@ -104,14 +118,26 @@ impl Session {
             let is_rejected = |set: &i64| rejected.contains(set) && event.compensates.is_none();
             if let Some(set) = event.change_set.filter(is_rejected).or(dropped.remove(&event.id)) {
                 writes.bitmaps.insert(Bitmap::Suppressed, set, Member::event(event.id));
+                suppressed.push(event);
             } else if let Some(hold) = key.blocking_hold(event.id, [&held_keys, &writes.bitmaps], ended) {
                 key.enqueue(event.id, hold, writes);
             } else {
-                let copy =
-                    |held| LogDetails { is_held: false, copy_of: Some(event.id), delta: None, is_kept: true, ..held };
-                copies.push(Event { logged: event.logged.map(copy), ..event });
+                copies.push(copy(event));
             }
         }
         copies
     }
+}
+
+fn copy(event: Event) -> Event {
+    let details = |held| LogDetails { is_held: false, copy_of: Some(event.id), delta: None, is_kept: true, ..held };
+    Event { logged: event.logged.map(details), ..event }
+}
+
+/// Such a sink is not bound to a tenant. It uses no payload, so the copy need not wait behind an earlier hold.
+fn copy_for_row_readers(event: Event) -> Option<Event> {
+    let mut copy = copy(event);
+    let logged = copy.logged.as_mut().filter(|logged| logged.audience != Audience::BoundToTenant)?;
+    logged.audience = Audience::Nobody;
+    Some(copy)
 }

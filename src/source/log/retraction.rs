@@ -3,6 +3,9 @@
 //! An undo's mark comes before its changes. Each event of a row that it restored is then either in a hold's queue or
 //! unclaimed, and is suppressed, or may have gone to a sink, and gets a compensation. The compensations take positions
 //! in the undo's transaction as if they were changes, so they resume after a crash, and keep their ids.
+//!
+//! A sink that reads rows may have seen a change whose event is suppressed. It gets a `reread` event instead or, once
+//! the hold has ended, a copy of a queued one.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -11,13 +14,26 @@ use super::decode::{ChangeContext, ChangeDecoder};
 use super::session::Session;
 use super::stream_position::StreamPosition;
 use crate::event::{
-    COMPENSATE, Compensated, Event, EventOp, EventSchema, LogDetails, LogExtras, Op, OrderKey, Position,
+    Audience, COMPENSATE, Compensated, Event, EventOp, EventSchema, LogDetails, LogExtras, Op, OrderKey, Position,
 };
+use crate::model::subscription::REREAD;
 use crate::model::{EventRule, Model, Table};
 use crate::source::{CaptureSettings, event_schema};
 use crate::store::{Bitmap, Bitmaps, KeyHasher, Member, RestoredRow, SetWrites};
 
+/// Returns whether the entry is an event for the sinks that read rows, and for no other. Any other entry without an
+/// audience carries a delta.
+pub fn is_for_row_readers(entry: &Event) -> bool {
+    !entry.is_sendable() && entry.delta().is_none()
+}
+
 impl Session {
+    /// Asks the database, since such a sink may be missing from the configuration for a while.
+    pub(super) async fn has_row_readers(&self) -> bool {
+        let sinks = self.task.retry_forever("read the sinks", || self.capture.table.stores.admin.sinks()).await;
+        sinks.iter().any(|sink| sink.is_active && sink.reads_rows)
+    }
+
     /// Suppresses or compensates the events of one block of restored rows. Returns `false` if a table has to wait, in
     /// which case the stream will return to this mark.
     pub(super) async fn retract_events(
@@ -32,6 +48,7 @@ impl Session {
         self.repeat_corrections(&mut rows, &ids).await;
         let mut bitmaps = self.bitmap_words(Bitmap::Queue, &ids, i64::MIN..=i64::MAX).await;
         bitmaps.0.append(&mut self.bitmap_words(Bitmap::Suppressed, &ids, i64::MIN..=i64::MAX).await.0);
+        let has_row_readers = self.has_row_readers().await;
         let mut claims = self.claims.pause().await;
         let mut unsent = UnsentEvents { bitmaps, block, first_unclaimed: claims.first_unclaimed, has_unclaimed: false };
         let later_sets = self.later_sets(&settings.model, &rows, &unsent).await;
@@ -40,7 +57,7 @@ impl Session {
         for rows in rows.chunk_by(|a, b| a.table == b.table) {
             let table = settings.model.table_by_any_name(&rows[0].table);
             let name = table.map_or(&rows[0].table, |table| &table.aggregate);
-            let builder = table.and_then(|table| EventBuilder::new(&settings, table));
+            let builder = table.and_then(|table| EventBuilder::new(&settings, table, has_row_readers));
             let record = position.checkpoint.tables.get(name);
             let (last_read, last_resync) = record.map(|it| (it.last_read, it.last_resync)).unwrap_or_default();
             let is_being_read = position.snapshotting() == Some(name);
@@ -147,10 +164,11 @@ struct EventBuilder<'a> {
     template: Event,
     type_prefix: &'a str,
     compensation: (EventOp, Arc<str>),
+    has_row_readers: bool,
 }
 
 impl<'a> EventBuilder<'a> {
-    fn new(settings: &'a CaptureSettings, table: &'a Table) -> Option<Self> {
+    fn new(settings: &'a CaptureSettings, table: &'a Table, has_row_readers: bool) -> Option<Self> {
         let CaptureSettings { config, model, .. } = settings;
         let rule = table.events.as_ref()?;
         let schema: Arc<EventSchema> = event_schema::build(config, model, table, &rule.fields, &rule.key);
@@ -162,7 +180,7 @@ impl<'a> EventBuilder<'a> {
         };
         let type_prefix = &config.dispatch.type_prefix;
         let compensation = (COMPENSATE.into(), rule.type_of(type_prefix, &table.aggregate, COMPENSATE).into());
-        Some(Self { rule, template, type_prefix, compensation })
+        Some(Self { rule, template, type_prefix, compensation, has_row_readers })
     }
 
     /// Adds a compensation for each event that was sent, and a correction if a later event may have shown the change.
@@ -219,6 +237,11 @@ impl<'a> EventBuilder<'a> {
             // The compensation has reported the change, and this only repeats the row.
             let previous = (self.rule.keeps_previous && op == Op::Update).then(|| payload.clone());
             out.push(Event { previous, ..event(row.events.len(), (op.into(), event_type.into()), payload, None) });
+        } else if self.has_row_readers && sent.is_empty() && !is_waiting {
+            let event_type = self.rule.type_of(self.type_prefix, &self.template.aggregate, REREAD);
+            let mut reread = event(row.events.len(), (REREAD.into(), event_type.into()), &row.key, None);
+            reread.logged.get_or_insert_default().audience = Audience::Nobody;
+            out.push(reread);
         }
     }
 }

@@ -71,7 +71,7 @@ impl PolledSource {
         let epoch = self.enter_epoch().await?;
         let mut parked = sink.loader.load(query, &sink.subscription, Some((&self.rollout, &sink.selector))).await?;
         let id = sink.scope().id;
-        let forbidden = self.claim(parked.events.iter().map(|(event, _)| (id, &**event))).await?;
+        let forbidden = self.claim(parked.events.iter().map(|(event, _)| (sink.scope(), &**event))).await?;
         let dropped = parked.events.extract_if(.., |(event, _)| forbidden.contains(&(id, event.id)));
         parked.unsendable.extend(dropped.map(|(event, _)| Delivery::new(event.id, event.key, DeliveryState::Accepted)));
         for (event, _) in parked.events.iter_mut().filter(|(event, _)| event.relayed.is_some()) {
@@ -82,13 +82,17 @@ impl PolledSource {
     }
 
     /// Claims each sink's events that belong to change sets. Returns the (sink, event) pairs that must not be sent:
-    /// events that an undo suppressed first, and compensations of events that the sink never claimed.
-    async fn claim(&self, events: impl Iterator<Item = (i64, &Event)>) -> Result<HashSet<(i64, i64)>> {
+    /// events that an undo suppressed first, and compensations of events that the sink never claimed. A sink that
+    /// reads rows may have seen any change, so it gets every compensation.
+    async fn claim(&self, events: impl Iterator<Item = (&SinkScope, &Event)>) -> Result<HashSet<(i64, i64)>> {
         let mut originals = BTreeMap::<i64, Vec<i64>>::new();
         let mut compensations = BTreeMap::<i64, Vec<i64>>::new();
         for (sink, event) in events.filter(|(_, event)| event.change_set.is_some()) {
-            let group = if event.compensates.is_some() { &mut compensations } else { &mut originals };
-            group.entry(event.id).or_default().push(sink);
+            if event.compensates.is_none() {
+                originals.entry(event.id).or_default().push(sink.id);
+            } else if !sink.reads_rows {
+                compensations.entry(event.id).or_default().push(sink.id);
+            }
         }
         let pending = &self.table.stores.pending;
         let mut forbidden = HashSet::new();

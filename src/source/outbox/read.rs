@@ -204,7 +204,7 @@ impl PolledSource {
                 .events
                 .iter()
                 .filter(|it| it.change_set.is_some() && !new_events.parked_keys.contains(&it.key));
-            sendable.extend(events.map(|event| (sink.scope().id, &**event)));
+            sendable.extend(events.map(|event| (sink.scope(), &**event)));
         }
         let forbidden = self.claim(sendable.into_iter()).await?;
         for (&(index, sink), new_events) in sinks.iter().zip(&mut routed.new_events).filter(|_| !forbidden.is_empty()) {

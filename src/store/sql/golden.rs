@@ -99,7 +99,8 @@ fn all_statements<D: Dialect>(render: fn(Query<D>) -> String) -> String {
         ($title:literal, $on:tt: $($name:ident $arguments:tt),+) => {$(show!(@ $title, $name, $on.$name $arguments);)+};
         ($title:literal: $($name:ident $arguments:tt),+) => {$(show!(@ $title, $name, $name::<D> $arguments);)+};
     }
-    let sink = &SinkScope { id: 5, deployment: String::new(), name: "hook".into(), dead_blocks: true };
+    let sink =
+        &SinkScope { id: 5, deployment: String::new(), name: "hook".into(), dead_blocks: true, reads_rows: false };
     let owner = &LeaseOwner { instance: 7, label: "host:1".into(), known_dead: vec![8] };
     let slots = [SinkSlot { id: 5, slot: 0 }, SinkSlot { id: 6, slot: 2 }];
     let unread = &UnreadIds { gaps: vec![1..=9], from: 10, except: vec![2] };
@@ -227,7 +228,8 @@ fn all_statements<D: Dialect>(render: fn(Query<D>) -> String) -> String {
     show!("log sets", sql: find_sets(by_key, page), find_sets(by_size, page), count_sets(all), set_of_commit(Lsn(9), 1),
         due_for_release(9, 100), held_log_totals(None), scan_sets(1, 9, 100), first_needed_events(100));
     show!("holds", sql: store_holds(&[(&Hold { id: 1, set: 2, outcome: None }, 3)]), count_queued(1, 2),
-        end_holds(ids, HoldOutcome::Released), any_hold(), ended_holds(100), delete_by_id(&sql.holds, ids));
+        end_holds(ids, HoldOutcome::Released), any_hold(), ended_holds(100), lasting_holds(ids),
+        delete_by_id(&sql.holds, ids));
     show!("bitmaps", sql: add_bits(&[(&(Bitmap::Queue, 1, 2), &3)]), bitmap_words(Bitmap::Queue, ids, &(1..=9)),
         bitmap_words(Bitmap::SetKeys, ids, &(1..=9)),
         queued_words(ids, 1, 100), delete_bitmaps([Bitmap::Queue, Bitmap::HeldKeys], ids),

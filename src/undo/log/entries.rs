@@ -4,12 +4,13 @@ use std::collections::{HashMap, HashSet};
 
 use super::LogUndo;
 use crate::api::caller::Context;
+use crate::api::write::conflict::Conflict;
 use crate::api::write::image::Cause;
 use crate::error::{Error, Result};
 use crate::event::{Event, LogDelta, Op};
 use crate::model::{Model, TableId};
 use crate::store::{Bitmap, Member};
-use crate::undo::parser::{Parser, StoredDelta};
+use crate::undo::parser::{Parsed, Parser, StoredDelta};
 use crate::undo::rows::{Contents, RowState, UnlocatedRow};
 use crate::undo::sets::{self, ChangeSet};
 
@@ -97,6 +98,14 @@ impl<'a> EntryParser<'a> {
         }
     }
 
+    /// Returns a conflict if the delta's row cannot be identified.
+    pub fn parse(&mut self, (id, set): (i64, i64), table: &str, delta: &LogDelta) -> Result<Parsed<'a>, Conflict> {
+        let [before, after] = [&*delta.before, &*delta.after].map(|image| Some(image).filter(|it| !it.is_empty()));
+        let stored = StoredDelta { id, set, table, op: op_of(delta).as_str(), key: None, before, after };
+        let parser = self.parsers.entry(delta.revision);
+        parser.or_insert_with(|| Parser::new(self.model, Some(delta.revision))).parse(&stored)
+    }
+
     /// Adds an entry's delta. Returns the index of its row, or else the row that cannot be located.
     pub fn add(
         &mut self,
@@ -105,17 +114,12 @@ impl<'a> EntryParser<'a> {
         table: &str,
         delta: &LogDelta,
     ) -> Result<usize, UnlocatedRow<'a>> {
-        let revision = Some(delta.revision);
-        let [before, after] = [&*delta.before, &*delta.after].map(|image| Some(image).filter(|it| !it.is_empty()));
-        let stored = StoredDelta { id, set, table, op: op_of(delta).as_str(), key: None, before, after };
-        let parser = self.parsers.entry(delta.revision).or_insert_with(|| Parser::new(self.model, revision));
-        let unlocated = |conflict| UnlocatedRow {
+        let mut parsed = self.parse((id, set), table, delta).map_err(|conflict| UnlocatedRow {
             set,
             name: table.to_owned(),
-            then: self.model.resolve_table(table, revision),
+            then: self.model.resolve_table(table, Some(delta.revision)),
             conflict,
-        };
-        let mut parsed = parser.parse(&stored).map_err(unlocated)?;
+        })?;
         parsed.delta.is_external = self.external_sets.contains(&set);
         if parsed.delta.op == Op::Update && self.parents_of_triggers.contains(&parsed.table.id) {
             parsed.delta.cause = Cause::PossiblyTrigger;

@@ -11,8 +11,10 @@
 
 mod entries;
 mod order;
+mod queues;
 mod restored;
 mod revert;
+mod waiting;
 mod work_file;
 
 use std::collections::BTreeSet;
@@ -42,6 +44,7 @@ pub struct LogUndo {
     stores: LogStores,
     /// The captured database, over another pool than that of the request, whose transaction is open during a ping.
     captured: Arc<dyn Store>,
+    block_keys: queues::BlockKeys,
     pub progress: watch::Sender<Progress>,
 }
 
@@ -61,7 +64,7 @@ pub struct PreparedUndo {
 
 impl LogUndo {
     pub fn new(stores: LogStores, captured: Arc<dyn Store>) -> Self {
-        Self { stores, captured, progress: watch::Sender::default() }
+        Self { stores, captured, block_keys: queues::BlockKeys::default(), progress: watch::Sender::default() }
     }
 
     pub(super) async fn find(&self, context: Context<'_>, query: &LogSetQuery, page: Page) -> Result<Vec<ChangeSet>> {

@@ -177,6 +177,14 @@ impl<D: Driver> LogSets for SqlEvents<D> {
         self.read(self.sql.ended_holds(SETS_PER_STATEMENT)).await
     }
 
+    async fn lasting_holds(&self, ids: &[i64]) -> Result<Vec<Hold>> {
+        let mut holds = Vec::new();
+        for ids in ids.chunks(MAX_ROW_LOCKS) {
+            holds.extend(self.read(self.sql.lasting_holds(ids)).await?);
+        }
+        Ok(holds)
+    }
+
     async fn queued_events(&self, holds: &[i64], from: i64) -> Result<Bitmaps> {
         let mut words = self.read(self.sql.queued_words(holds, Member::event(from).word, QUEUED_WORDS)).await?;
         if let Some(&(last, ..)) = words.get(QUEUED_WORDS - 1) {

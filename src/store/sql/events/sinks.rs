@@ -68,7 +68,8 @@ impl<D: Driver> SinkRegistry for SqlEvents<D> {
     async fn register(&self, sinks: &[SinkScope]) -> Result<()> {
         let mut known = self.sinks().await?;
         let is_changed = |sink: &&SinkScope| {
-            !known.iter().any(|it| it.id == sink.id && it.is_active && it.dead_blocks == sink.dead_blocks)
+            let is_alike = |it: &RegisteredSink| it.dead_blocks == sink.dead_blocks && it.reads_rows == sink.reads_rows;
+            !known.iter().any(|it| it.id == sink.id && it.is_active && is_alike(it))
         };
         let mut changed = Vec::from_iter(sinks.iter().filter(is_changed));
         changed.sort_unstable_by_key(|sink| sink.id);

@@ -45,7 +45,9 @@ from_row!(SubscriberRow {
     lease, instance, shards, remaining_millis, announcement_age => age, sink, is_leaving,
     lease_subscription => parse_json, subscription => parse_json, emitting => parse_json, paused_at,
 });
-from_row!(RegisteredSink { id, deployment, name, is_active, dead_blocks, slot, added_at, first_id, pause => pause });
+from_row!(RegisteredSink {
+    id, deployment, name, is_active, dead_blocks, reads_rows, slot, added_at, first_id, pause => pause,
+});
 from_row!(SinkPresence { sink, deployment, is_served => |is_unserved: bool| !is_unserved, unserved_for => age });
 from_row!(LiveLease { sink, instance, shards => Shards::count_ones, label });
 
@@ -87,7 +89,8 @@ impl<D: Dialect> TableSql<D> {
         let mut params = Vec::new();
         let sinks = self.own_sinks(&mut params);
         let outputs = format!(
-            "sink_id, deployment, name, {}, dead_blocks, slot, added_ms, first_id, paused_ms, paused_by, stopped",
+            "sink_id, deployment, name, {}, dead_blocks, reads_rows, slot, added_ms, first_id, \
+             paused_ms, paused_by, stopped",
             D::flag("state = 'active'")
         );
         Typed::new(format!("SELECT {outputs} FROM {sinks} ORDER BY deployment, name"), params)
@@ -122,16 +125,16 @@ impl<D: Dialect> TableSql<D> {
         Typed::new(D::locking(&mut params, clauses, Lock::Row, Some("dead_blocks")), params)
     }
 
-    pub fn register_sink(&self, SinkScope { id, deployment, name, dead_blocks }: &SinkScope) -> Query<D> {
+    pub fn register_sink(&self, SinkScope { id, deployment, name, dead_blocks, reads_rows }: &SinkScope) -> Query<D> {
         let mut params = Vec::new();
         let [outbox, deployment, name] = [&self.name, deployment, name].map(|text| D::text(&mut params, text));
-        let dead_blocks = D::boolean(*dead_blocks);
+        let [dead_blocks, reads_rows] = [*dead_blocks, *reads_rows].map(D::boolean);
         let text = D::upsert(&Upsert {
             table: &self.sinks,
             key: "sink_id",
-            columns: "sink_id, outbox, deployment, name, state, dead_blocks",
-            rows: NewRows::One(&format!("{id}, {outbox}, {deployment}, {name}, 'active', {dead_blocks}")),
-            changes: Some(&format!("state = 'active', dead_blocks = {dead_blocks}")),
+            columns: "sink_id, outbox, deployment, name, state, dead_blocks, reads_rows",
+            rows: NewRows::One(&format!("{id}, {outbox}, {deployment}, {name}, 'active', {dead_blocks}, {reads_rows}")),
+            changes: Some(&format!("state = 'active', dead_blocks = {dead_blocks}, reads_rows = {reads_rows}")),
         });
         Query::command(text, params)
     }

@@ -304,6 +304,13 @@ impl<D: Dialect> TableSql<D> {
         Typed::first(1, format!("id FROM {} WHERE capture = {}", self.holds, self.capture_id()), Vec::new())
     }
 
+    pub fn lasting_holds(&self, ids: &[i64]) -> Typed<D, Hold> {
+        let mut params = Vec::new();
+        let is_listed = D::in_list(&mut params, "id", ids);
+        let condition = format!("capture = {} AND {is_listed} AND outcome + 0 IS NULL", self.capture_id());
+        Typed::new(format!("SELECT id, set_id, outcome FROM {} WHERE {condition}", self.holds), params)
+    }
+
     pub fn ended_holds(&self, limit: usize) -> Typed<D, Hold> {
         let condition = format!("outcome IS NOT NULL AND capture + 0 = {}", self.capture_id());
         Typed::first(

@@ -51,10 +51,10 @@ impl Scheduler {
         } else {
             self.update_breaker(now, &request, failure);
         }
-        if let (Outcome::Each(results), Fault::Event) = (outcome, fault) {
+        let is_batch = request.event_count > 1;
+        if is_batch && let Outcome::Each(results) = outcome {
             return self.on_results(now, &request, results);
         }
-        let is_batch = request.event_count > 1;
         if fault == Fault::Undecided || fault == Fault::Event && is_batch && failure.retry_after.is_none() {
             self.split(&request);
             return Vec::new();

@@ -10,11 +10,11 @@ use anyhow::{Result, ensure};
 use harness::{Engine, Setup};
 use workloads::{
     aged, any_writer, batch, binlog, brokers, change_sets, console, delivery, drain, erasure, growth, latency, log,
-    outage, reads, sinks, snapshot, writes,
+    outage, queues, reads, sinks, snapshot, writes,
 };
 
-const WORKLOADS: &str = "writes batch reads drain webhook nats kafka log snapshot latency growth aged sets faults \
-    outage wide instances sinks large console idle journal undo hold find erase";
+const WORKLOADS: &str = "writes batch reads drain webhook nats kafka rabbitmq redis log snapshot latency growth aged \
+    sets faults outage wide instances sinks large console idle journal undo hold find erase";
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
@@ -50,6 +50,8 @@ async fn measure(workload: &str, setup: &Setup) -> Result<()> {
         ("webhook", _) => drain::to_a_webhook(setup).await,
         ("nats", _) => brokers::nats(setup).await,
         ("kafka", _) => brokers::kafka(setup).await,
+        ("rabbitmq", _) => queues::rabbitmq(setup).await,
+        ("redis", _) => queues::redis(setup).await,
         ("latency", _) => latency::measure(setup).await,
         ("growth", _) => growth::measure(setup).await,
         ("log", Engine::Mariadb) => binlog::measure().await,

@@ -20,11 +20,11 @@ use crate::report::{Baseline, compare};
 const RECORDS: usize = 50_000;
 /// The maximum of a sink's `concurrency`.
 const IN_FLIGHT: usize = 1024;
-const CONTENT_TYPE: &str = "application/cloudevents+json";
+pub const CONTENT_TYPE: &str = "application/cloudevents+json";
 const STREAM: &str = "events";
 
 pub async fn nats(setup: &Setup) -> Result<()> {
-    against_client("Draining to NATS JetStream", setup, EVENTS, ("`async-nats`", publish), async || {
+    against_client(("Draining to NATS JetStream", 0.5), setup, EVENTS, ("`async-nats`", publish), async || {
         let (broker, jetstream) = new_stream().await?;
         let sink =
             format!("sinks.bus = {{ type = 'nats', url = 'nats://{}', concurrency = {IN_FLIGHT} }}", broker.address);
@@ -35,7 +35,7 @@ pub async fn nats(setup: &Setup) -> Result<()> {
 }
 
 pub async fn kafka(setup: &Setup) -> Result<()> {
-    against_client("Draining to Kafka", setup, RECORDS, ("librdkafka", produce), async || {
+    against_client(("Draining to Kafka", 0.5), setup, RECORDS, ("librdkafka", produce), async || {
         let (broker, config) = new_topic().await?;
         let address = &broker.address;
         let sink = format!(
@@ -48,8 +48,8 @@ pub async fn kafka(setup: &Setup) -> Result<()> {
 }
 
 /// The baselines are the file sink, and the broker's client sending that file's lines. The slower one has the target.
-async fn against_client(
-    workload: &str,
+pub async fn against_client(
+    (workload, target): (&str, f64),
     setup: &Setup,
     count: usize,
     (name, client): (&'static str, impl AsyncFn(Vec<Bytes>) -> Result<Sample>),
@@ -61,7 +61,7 @@ async fn against_client(
         let lines = Bytes::from(std::fs::read(setup.path(EVENTS_FILE))?);
         let bodies = lines.trim_ascii_end().split(|byte| *byte == b'\n').map(|line| lines.slice_ref(line)).collect();
         let client = client(bodies).await?;
-        let target = |is_slower| setup.engine.target(0.5).filter(|_| is_slower);
+        let target = |is_slower| setup.engine.target(target).filter(|_| is_slower);
         let baselines = vec![
             Baseline::new(name, client, target(client.per_second <= file.per_second)),
             Baseline::new("Afterword to a file", file, target(client.per_second > file.per_second)),

@@ -15,6 +15,7 @@ pub mod latency;
 mod load;
 pub mod log;
 pub mod outage;
+pub mod queues;
 pub mod reads;
 pub mod sinks;
 pub mod snapshot;

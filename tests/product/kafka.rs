@@ -1,11 +1,9 @@
-//! The Kafka sink: end to end against a real broker, and under faults against librdkafka's mock cluster.
-
-mod security;
+//! The Kafka sink under faults, against librdkafka's mock cluster. `sinks::conformance` uses a real broker.
 
 use std::time::Duration;
 
 use rdkafka::consumer::{Consumer, StreamConsumer};
-use rdkafka::message::{Headers, OwnedMessage};
+use rdkafka::message::OwnedMessage;
 use rdkafka::mocking::MockCluster;
 use rdkafka::producer::DefaultProducerContext;
 use rdkafka::types::{RDKafkaApiKey, RDKafkaRespErr as Error};
@@ -14,15 +12,13 @@ use serde_json::Value;
 
 use crate::conformance::delivery::{assert_complete, assert_ordered, counters, ids};
 use crate::support::Engine::Sqlite;
-use crate::support::{App, Engine, PATIENCE, Tansu, eventually};
-
-on_every_database!(records_reach_a_real_broker_in_order_through_its_restart);
+use crate::support::{App, PATIENCE, eventually};
 
 const TOPIC: &str = "afterword.main.counters";
 pub const PARTITIONS: i32 = 3;
 
-async fn serve(engine: Engine, brokers: &str, more: &str) -> App {
-    counters(engine, &format!("sinks.hook = {{}}\n[sinks.bus]\ntype = 'kafka'\nbrokers = '{brokers}'\n{more}")).await
+async fn serve(brokers: &str, more: &str) -> App {
+    counters(Sqlite, &format!("sinks.hook = {{}}\n[sinks.bus]\ntype = 'kafka'\nbrokers = '{brokers}'\n{more}")).await
 }
 
 /// Returns the topic's records, in order within each partition.
@@ -63,33 +59,6 @@ async fn await_failure(app: &App) {
     eventually("a failure", async || (failures().await > 0).then_some(())).await;
 }
 
-async fn records_reach_a_real_broker_in_order_through_its_restart(engine: Engine) {
-    let topic = "counters";
-    let mut broker = Tansu::with_topic(topic, PARTITIONS).await;
-    // After a timeout the client raises its epoch, which crashes Tansu. The mock cluster covers that.
-    let app = serve(engine, &broker.server.address(), "topic = 'counters'\nmax-attempts = 1\ntimeout = '2m'").await;
-    app.write_one("counters(insert: {id: 1})").await;
-    app.db.add_events(99, "n % 10", 0).await;
-    app.await_delivery().await;
-    broker.server.crash();
-    app.db.add_events(100, "n % 10", 0).await;
-    broker.start().await;
-    app.db.add_events(1, "1", 3_000_000).await;
-    app.await_delivery().await;
-    assert_eq!(
-        app.db.rows("SELECT event_id FROM __afterword_deliveries WHERE error LIKE '%larger than%'").await,
-        ["201"]
-    );
-
-    let records = records(&broker.server.address(), topic).await;
-    for (record, event) in records.iter().zip(events(&records)) {
-        let header = record.headers().unwrap().get(0);
-        assert_eq!(record.key(), event["subject"].as_str().map(str::as_bytes));
-        assert_eq!((header.key, header.value), ("content-type", Some(&b"application/cloudevents+json"[..])));
-    }
-    assert_complete(events(&records), 200);
-}
-
 /// The hashes are those that Apache Kafka's own test of `murmur2` expects.
 #[tokio::test]
 async fn keys_are_partitioned_as_java_clients_do() {
@@ -103,9 +72,7 @@ async fn keys_are_partitioned_as_java_clients_do() {
     ];
     let cluster = mock_cluster();
     cluster.create_topic("all-counters", PARTITIONS, 1).unwrap();
-    let app =
-        serve(Sqlite, &cluster.bootstrap_servers(), "topic = 'all-{table}'\nproperties.compression.type = 'zstd'")
-            .await;
+    let app = serve(&cluster.bootstrap_servers(), "topic = 'all-{table}'\nproperties.compression.type = 'zstd'").await;
     for (key, _) in hashes {
         app.db.add_events(1, &format!("'\"{key}\"'"), 0).await;
     }
@@ -120,7 +87,7 @@ async fn keys_are_partitioned_as_java_clients_do() {
 #[tokio::test]
 async fn transient_faults_of_a_cluster_cost_no_attempt_and_no_order() {
     let cluster = mock_cluster();
-    let app = serve(Sqlite, &cluster.bootstrap_servers(), "max-attempts = 1\ntimeout = '2s'").await;
+    let app = serve(&cluster.bootstrap_servers(), "max-attempts = 1\ntimeout = '2s'").await;
     let faults = [
         Error::RD_KAFKA_RESP_ERR_NOT_LEADER_FOR_PARTITION,
         Error::RD_KAFKA_RESP_ERR__TRANSPORT,
@@ -148,8 +115,7 @@ async fn transient_faults_of_a_cluster_cost_no_attempt_and_no_order() {
 #[tokio::test]
 async fn a_record_that_timed_out_is_sent_again_though_the_next_one_was_taken() {
     let cluster = mock_cluster();
-    let app =
-        serve(Sqlite, &cluster.bootstrap_servers(), "max-attempts = 1\nproperties.batch.num.messages = '1'").await;
+    let app = serve(&cluster.bootstrap_servers(), "max-attempts = 1\nproperties.batch.num.messages = '1'").await;
     app.db.add_events(30, "n", 0).await;
     app.await_delivery().await;
     // With this latency, several requests for one partition are in flight at once.
@@ -163,7 +129,7 @@ async fn a_record_that_timed_out_is_sent_again_though_the_next_one_was_taken() {
 #[tokio::test]
 async fn a_record_that_a_broker_refuses_is_dead_and_its_key_goes_on() {
     let cluster = mock_cluster();
-    let app = serve(Sqlite, &cluster.bootstrap_servers(), "max-attempts = 2").await;
+    let app = serve(&cluster.bootstrap_servers(), "max-attempts = 2").await;
     // Each attempt sends the record twice, the second time in a batch of its own.
     for (fault, times) in
         [(Error::RD_KAFKA_RESP_ERR_MSG_SIZE_TOO_LARGE, 2), (Error::RD_KAFKA_RESP_ERR_INVALID_RECORD, 4)]
@@ -182,7 +148,7 @@ async fn a_record_that_a_broker_refuses_is_dead_and_its_key_goes_on() {
 async fn a_missing_topic_holds_up_only_its_own_events() {
     let cluster = mock_cluster();
     cluster.topic_error("afterword.main.other", Error::RD_KAFKA_RESP_ERR_UNKNOWN_TOPIC_OR_PART).unwrap();
-    let app = serve(Sqlite, &cluster.bootstrap_servers(), "max-attempts = 1").await;
+    let app = serve(&cluster.bootstrap_servers(), "max-attempts = 1").await;
     app.db.run("INSERT INTO __outbox (aggregate, op, payload) VALUES ('main.other', 'insert', '{}')").await;
     app.db.add_events(50, "n % 10", 0).await;
     await_failure(&app).await;

@@ -4,13 +4,13 @@ mod security;
 
 use async_nats::jetstream::{self, stream};
 use futures_util::StreamExt;
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use crate::conformance::delivery::{assert_complete, assert_ordered, counters, ids};
+use crate::conformance::delivery::{assert_ordered, counters, ids};
 use crate::support::Engine::Sqlite;
-use crate::support::{App, EMIT_ALL, Engine, Nats, PATIENCE, Project, assert_contains};
+use crate::support::{App, EMIT_ALL, Engine, Nats, PATIENCE, Project};
 
-on_every_database!(the_stream_drops_a_redelivery_and_keeps_a_replay, an_outage_of_the_server_kills_nothing);
+on_every_database!(the_stream_drops_a_redelivery_and_keeps_a_replay);
 
 async fn serve(engine: Engine, nats: &Nats, more: &str) -> App {
     counters(engine, &format!("sinks.hook = {{}}\n{}", nats.sink(&format!("max-attempts = 1\n{more}")))).await
@@ -39,21 +39,6 @@ async fn the_stream_drops_a_redelivery_and_keeps_a_replay(engine: Engine) {
         app.await_delivery().await;
     }
     assert_eq!(ids(&nats.events("EVENTS").await[300..]), [1, 1]);
-}
-
-async fn an_outage_of_the_server_kills_nothing(engine: Engine) {
-    let mut nats = Nats::create("").await;
-    let app = serve(engine, &nats, "stream = 'EVENTS'\ntimeout = '1s'").await;
-    app.db.add_events(100, "n % 7", 0).await;
-    app.await_delivery().await;
-    nats.server.signal("STOP");
-    app.db.add_events(100, "n % 7", 0).await;
-    await_cause(&app, "timed out").await;
-    nats.server.crash();
-    await_cause(&app, "refused").await;
-    nats.start().await;
-    app.await_delivery().await;
-    assert_complete(nats.events("EVENTS").await, 200);
 }
 
 #[tokio::test]
@@ -118,23 +103,6 @@ async fn core_nats_needs_no_stream() {
     assert_ordered(&tokio::time::timeout(PATIENCE, events.collect::<Vec<_>>()).await.unwrap());
     app.await_delivery().await;
     assert_eq!(app.db.rows("SELECT id FROM __outbox WHERE dead").await, ["1"]);
-}
-
-#[tokio::test]
-async fn a_wrong_password_is_an_outage_and_stays_out_of_the_log() {
-    let nats = Nats::create("authorization { user: ann, password: 'right@word' }").await;
-    let url = |password| format!("sinks.bus.url = 'nats://ann:{password}@{}'", nats.server.address());
-    let mut app = serve(Sqlite, &nats, "stream = 'EVENTS'").await;
-    app.configure(&url("wrong%40word"));
-    app.restart().await;
-    app.db.add_events(1, "1", 0).await;
-    await_cause(&app, "authorization").await;
-    app.configure(&url("right%40word"));
-    assert!(app.reload().await);
-    app.await_delivery().await;
-    assert_eq!(app.json("events list")[0]["state"], json!("delivered"));
-    assert_contains(&app.log(), &["authorization"]);
-    assert!(!app.log().contains("word@") && !app.log().contains("@word"), "{}", app.log());
 }
 
 #[tokio::test]

@@ -1,5 +1,7 @@
 //! What each sink sends, and how it handles each kind of response.
 
+pub mod conformance;
+
 use std::process::Command;
 use std::time::Duration;
 
@@ -289,12 +291,4 @@ async fn files_and_standard_output_get_one_line_for_each_event() {
         json!({"id": 1, "aggregate": "main.counters", "op": "insert", "tenant": "acme", "created_at": null,
             "sequence": "0000000000000001", "payload": {"id": 1, "n": 1}})
     );
-
-    std::fs::rename(app.path("out.jsonl"), app.path("old.jsonl")).unwrap();
-    std::fs::create_dir(app.path("out.jsonl")).unwrap();
-    app.write_one("counters(insert: {})").await;
-    app.db.await_count("__afterword_deliveries WHERE failures > 5 AND attempts = 0", 1).await;
-    std::fs::remove_dir(app.path("out.jsonl")).unwrap();
-    app.await_delivery().await;
-    assert_eq!(ids(&lines("out.jsonl")), [4]);
 }

@@ -1,4 +1,4 @@
-//! The NATS sink with a credentials file, a token and TLS.
+//! The NATS sink with a credentials file or a token.
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use nkeys::KeyPair;
@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::await_cause;
 use crate::support::Engine::Sqlite;
-use crate::support::{COUNTERS, EMIT_ALL, Instance, Nats, Process, Project, assert_contains};
+use crate::support::{COUNTERS, EMIT_ALL, Nats, Project, assert_contains};
 
 /// Returns the JWT by which `issuer` vouches for `subject`.
 fn jwt(issuer: &KeyPair, subject: &KeyPair, mut details: Value) -> String {
@@ -66,25 +66,11 @@ async fn a_credentials_file_logs_in_and_a_reload_reads_it_again() {
 }
 
 #[tokio::test]
-async fn a_token_logs_in_over_tls_to_a_server_that_is_trusted() {
-    let directory = std::env::var("AFTERWORD_TEST_CERTIFICATES").unwrap();
-    let nats = Nats::create(&format!(
-        "authorization {{ token: 'open/sesame' }}
-         tls {{ cert_file: '{directory}/server.crt', key_file: '{directory}/server.key', timeout: 60 }}"
-    ))
-    .await;
-    let url = format!("sinks.bus.url = 'tls://open%2Fsesame@localhost:{}'", nats.server.port);
-    let project = project(&nats, "").await.with(&url).migrated();
-    project.db.add_events(1, "1", 0).await;
-    for (authority, rows) in [
-        ("other-ca", "__afterword_deliveries WHERE attempts = 0 AND error LIKE '%certificate%'"),
-        ("ca", "__outbox WHERE dispatched_at IS NOT NULL"),
-    ] {
-        let mut command = project.command(&["serve"]);
-        command.env("SSL_CERT_FILE", format!("{directory}/{authority}.crt"));
-        let mut instance = Instance::ready(Process::spawn(&mut command, project.path("serve.log"))).await;
-        project.db.await_count(rows, 1).await;
-        instance.process.stop("TERM");
-        assert!(!instance.process.log().contains("sesame"));
-    }
+async fn a_token_logs_in() {
+    let nats = Nats::create("authorization { token: 'open/sesame' }").await;
+    let url = format!("sinks.bus.url = 'nats://open%2Fsesame@{}'", nats.server.address());
+    let app = project(&nats, "").await.with(&url).serve().await;
+    app.db.add_events(1, "1", 0).await;
+    app.db.await_count("__outbox WHERE dispatched_at IS NOT NULL", 1).await;
+    assert!(!app.log().contains("sesame"));
 }

@@ -7,11 +7,14 @@ mod browser;
 mod cluster;
 mod database;
 mod engine;
+mod gateway;
 mod instance;
 mod log;
 mod process;
 mod project;
 mod proxy;
+mod queues;
+mod rabbitmq_node;
 mod receiver;
 #[allow(dead_code)]
 mod search_engines;
@@ -30,10 +33,12 @@ pub use browser::Browser;
 pub use cluster::{Cluster, pooler};
 pub use database::Database;
 pub use engine::Engine;
+pub use gateway::{Gateway, certificate};
 pub use instance::{Instance, try_mutation};
 pub use process::Process;
 pub use project::{JWT_SECRET, Project, WEBHOOK_SECRET};
 pub use proxy::Proxy;
+pub use queues::{PASSWORD, RabbitMq, Redis, url_with_login};
 pub use receiver::{Answer, Receiver, Request};
 #[allow(unused_imports)]
 pub use search_engines::{SEARCH_KEY, SearchEngine};

@@ -303,10 +303,11 @@ fn skip_reason(action: AdminAction, event: &Event, progress: &EventProgress, sin
     if event.lacks_erased_values() && !action.is_discard() {
         return Some(SkipReason::Erased);
     }
-    let is_marker = matches!(event.op, EventOp::ResyncBegin | EventOp::ResyncEnd) && event.is_barrier();
+    let is_marker = matches!(event.op, EventOp::ResyncBegin | EventOp::ResyncEnd) && event.is_table_wide();
     if action.applies(progress, sink) {
         let is_dead = progress.status(sink) == DeliveryStatus::Dead;
-        return (is_marker && !is_dead && !action.is_discard()).then_some(SkipReason::Marker);
+        // Only the log puts a replayed marker back in order with its rows.
+        return (is_marker && !(is_dead && event.is_barrier()) && !action.is_discard()).then_some(SkipReason::Marker);
     }
     let is_dead_elsewhere = || progress.deliveries.iter().any(|(it, _)| progress.status(*it) == DeliveryStatus::Dead);
     Some(match action {

@@ -2,6 +2,7 @@
 //! discard and erasure.
 
 mod actions;
+mod backfill;
 mod browse;
 mod divergence;
 mod erasure;
@@ -26,6 +27,7 @@ use crate::source::{EventTable, Sources};
 use crate::store::{Pause, RegisteredSink, SinkScope};
 
 pub use actions::Counts;
+pub use backfill::{BackfillStatus, OutboxBackfills, SinkBackfills};
 pub use browse::Cursors;
 pub use erasure::{Eraser, ErasureRecords, ErasureReport, ErasureRequest};
 pub use health::{Finding, Health};

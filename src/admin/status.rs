@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use serde::Serialize;
 
+use super::backfill::{self, BackfillStatus};
 use super::divergence::DivergenceStatus;
 use super::{Finding, Health, KnownSink, Operator, TableAdmin, is_visible};
 use crate::error::{Error, Result};
@@ -25,6 +26,8 @@ pub struct Status {
     pub instances: Vec<InstanceStatus>,
     /// `None` unless a rule reads the log.
     pub log: Option<LogStatus>,
+    /// Those that are running or have failed. Empty for a viewer with a tenant.
+    pub backfills: Vec<BackfillStatus>,
     #[serde(flatten)]
     pub faults: InstanceFaults,
     pub divergences: Vec<DivergenceStatus>,
@@ -141,6 +144,9 @@ impl Operator<'_> {
         let mut status = Status::default();
         if let Some(log) = self.sources.monitored_log() {
             status.log = Some(log.status(&self.sources.settings).await?);
+        }
+        if self.tenant().is_none() {
+            status.backfills = backfill::statuses(self.sources).await?;
         }
         for admin in &self.admins {
             admin.add_instances(&mut status.instances).await?;

@@ -1,5 +1,6 @@
 //! The command line: parses the arguments and runs the subcommand.
 
+mod backfill;
 mod changes;
 mod check;
 mod demo;

@@ -1,7 +1,10 @@
-//! `afterword sinks`: lists, pauses, resumes, retries and retires sinks.
+//! `afterword sinks`: lists, pauses, resumes, retries, retires and backfills sinks.
+
+use std::path::Path;
 
 use clap::{Args, Subcommand};
 
+use super::backfill::{self, BackfillArgs};
 use super::{ConfigFile, Operating, loading, say, status};
 use crate::admin::{Operator, count_events};
 use crate::problem::without_controls;
@@ -16,6 +19,14 @@ pub struct Sinks {
 
 #[derive(Subcommand)]
 enum Action {
+    /// Send a table's existing rows to one sink, and wait until it has accepted them
+    Backfill(BackfillArgs),
+    #[command(flatten)]
+    Control(Control),
+}
+
+#[derive(Subcommand)]
+enum Control {
     /// Show each sink's state and backlog
     List {
         /// Print one JSON document
@@ -44,23 +55,30 @@ struct Sink {
 }
 
 pub async fn run(Sinks { action, file }: Sinks) -> anyhow::Result<()> {
-    let deployment = loading::load_despite_problems(&file.config).await?;
+    match action {
+        Action::Backfill(args) => backfill::run(&file.config, args).await,
+        Action::Control(action) => control(&file.config, action).await,
+    }
+}
+
+async fn control(path: &Path, action: Control) -> anyhow::Result<()> {
+    let deployment = loading::load_despite_problems(path).await?;
     let operator = Operator::new(&deployment.sources).await?;
     let result = match action {
-        Action::List { json } => {
+        Control::List { json } => {
             let sinks = operator.status().await?.sinks;
             return if json { say(serde_json::to_string(&sinks)?) } else { status::print_sinks(&sinks) };
         }
-        Action::Pause { sink: Sink { name }, by } => {
+        Control::Pause { sink: Sink { name }, by } => {
             operator.pause(&name, &by.user).await?;
             format!("paused {name}")
         }
-        Action::Resume(Sink { name }) if operator.resume(&name).await? => format!("resumed {name}"),
-        Action::Resume(Sink { name }) => format!("{name} was not paused"),
-        Action::Retry(Sink { name }) => {
+        Control::Resume(Sink { name }) if operator.resume(&name).await? => format!("resumed {name}"),
+        Control::Resume(Sink { name }) => format!("{name} was not paused"),
+        Control::Retry(Sink { name }) => {
             format!("ended the backoff of {name}, for {}", count_events(operator.retry(&name).await?))
         }
-        Action::Retire(Sink { name }) => {
+        Control::Retire(Sink { name }) => {
             format!("retired {name}, with {} unsent", count_events(operator.retire(&name).await?))
         }
     };

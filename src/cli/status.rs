@@ -6,7 +6,7 @@ use std::time::Duration;
 use bytesize::ByteSize;
 
 use super::table::{self, or_dash};
-use super::{loading, say};
+use super::{backfill, loading, say};
 use crate::admin::{Finding, Health, Operator, SinkStatus, StatsOrStalls, Status, published_stalls, stats_or_stalls};
 use crate::deployment::Deployment;
 use crate::problem::without_controls;
@@ -78,7 +78,7 @@ fn print_stats(status: &Status) -> anyhow::Result<()> {
         let shards: Vec<_> = instance.shards.iter().map(|(sink, count)| format!("{sink} {count}/64")).collect();
         say(without_controls(&format!("  {}  {}", instance.name, shards.join(", "))))?;
     }
-    for line in status.log.iter().flat_map(log_lines) {
+    for line in status.log.iter().flat_map(log_lines).chain(status.backfills.iter().map(backfill::describe)) {
         say(without_controls(&line))?;
     }
     say(if status.findings.is_empty() { "\nhealthy" } else { "" })?;

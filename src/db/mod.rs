@@ -4,6 +4,7 @@
 
 mod admission;
 mod certificates;
+mod condition;
 mod expression;
 pub mod mysql;
 pub mod postgres;
@@ -31,6 +32,7 @@ use crate::model::catalog::{Catalog, Table};
 use crate::value::Row;
 
 pub use admission::{Admission, Target};
+pub use condition::SqlCondition;
 pub use request::*;
 pub use sqlite::create as create_sqlite;
 
@@ -94,6 +96,8 @@ pub trait Transaction: Send {
     /// Waits until no other transaction is undoing or deciding change sets from the log, and keeps others waiting.
     async fn lock_log_sets(&mut self, context_table: Option<&Table>) -> Result<()>;
 
+    /// Makes the transaction give up a wait for a lock before a deadlock could abort another, if the database can.
+    async fn limit_lock_waits(&mut self) -> Result<()>;
     async fn savepoint(&mut self, step: Savepoint) -> Result<()>;
     async fn commit(self: Box<Self>) -> Result<()>;
     async fn rollback(self: Box<Self>);

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::SqlCondition;
 use crate::event::Op;
 use crate::model::catalog::Table;
 use crate::model::{ForeignKey, Model, TenantKey};
@@ -36,6 +37,8 @@ pub enum Filter {
     HasInitialValue(usize),
     /// The row is stored in the table with this object id itself, not in a table that inherits from it.
     StoredIn(i64),
+    /// An operator's condition, in which the table has the alias `t`.
+    Sql(SqlCondition),
     /// Some row of the table `from` passes `filter`, and its column `by` equals this row's `column`.
     ReferencedBy {
         column: usize,
@@ -70,7 +73,7 @@ impl Filter {
         match self {
             Self::All(parts) | Self::Any(parts) => parts.iter().try_for_each(|part| part.try_for_each_column(visit)),
             Self::Not(inner) => inner.try_for_each_column(visit),
-            Self::StoredIn(_) => Ok(()),
+            Self::StoredIn(_) | Self::Sql(_) => Ok(()),
             Self::References { columns, .. } => columns.iter().copied().try_for_each(visit),
             Self::Compare(column, ..)
             | Self::In(column, _)
@@ -97,6 +100,31 @@ impl Filter {
         !table.is_view && !table.key.is_empty() && table.key.iter().all(|&column| self.requires_equal(column))
     }
 
+    /// Selects the rows that sort after the one with the values `last` in these columns, or all if `last` is empty.
+    pub fn after(columns: &[usize], last: &[Value]) -> Self {
+        let greater =
+            columns.iter().zip(last).map(|(&at, value)| Self::Compare(at, Comparison::Greater, value.clone()));
+        let after = Self::after_by(columns, last, greater.collect());
+        // The bound on the first column lets the database start within an index.
+        match (columns, last) {
+            ([first, _, ..], [value, ..]) => {
+                Self::All(vec![Self::Compare(*first, Comparison::AtLeast, value.clone()), after])
+            }
+            _ => after,
+        }
+    }
+
+    /// Like `after`, where `greater` has the condition for each column that it sorts after its value.
+    pub fn after_by(columns: &[usize], last: &[Value], greater: Vec<Self>) -> Self {
+        let mut filter = None;
+        for ((&column, value), greater) in columns.iter().zip(last).zip(greater).rev() {
+            let ties =
+                filter.map(|rest| Self::All(vec![Self::Compare(column, Comparison::Equal, value.clone()), rest]));
+            filter = Some(Self::Any([greater].into_iter().chain(ties).collect()));
+        }
+        filter.unwrap_or_else(|| Self::EVERYTHING.clone())
+    }
+
     pub fn negated(self) -> Self {
         Self::Not(Box::new(self))
     }
@@ -107,6 +135,12 @@ impl Filter {
 pub struct Sort {
     pub column: usize,
     pub is_descending: bool,
+}
+
+impl Sort {
+    pub fn ascending(columns: &[usize]) -> Vec<Self> {
+        columns.iter().map(|&column| Self { column, is_descending: false }).collect()
+    }
 }
 
 /// Joins a table's rows to the input rows `values` on `columns`, using the database's own equality.

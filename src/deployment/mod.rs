@@ -25,15 +25,17 @@ use crate::admin::{Eraser, ErasureRecords};
 use crate::api::caller::{Caller, Context};
 use crate::db::Deadline;
 use crate::error::{Code, Error, Result};
+use crate::event::Recipient;
 use crate::model::catalog::Catalog;
 use crate::model::privileges::Needs;
 use crate::model::subscription::Subscription;
 use crate::model::system_tables::{MissingTables, SystemTables};
 use crate::model::{Model, Table};
 use crate::problem::{ErrorScope, Problems, without_controls};
+use crate::source::backfill::BackfillStores;
 use crate::source::log::LogCapture;
 use crate::source::{CaptureSettings, EventTable, Sources};
-use crate::store::Store;
+use crate::store::{Backfills, Store};
 use crate::undo::{LogUndo, Undo};
 use connections::Connections;
 use former_outboxes::FormerOutboxes;
@@ -292,7 +294,8 @@ impl Deployment {
         let mut subscription = Subscription::root(rules, &model, problems);
         let mut subscriptions =
             Vec::from_iter(config.sinks.iter().map(|sink| subscription.narrowed(&sink.sink_filter, &model, problems)));
-        for (sink, subscription) in config.sinks.iter().zip(&subscriptions) {
+        for (sink, subscription) in config.sinks.iter().zip(&mut subscriptions) {
+            subscription.recipient = Some(Recipient::new(config.name.as_deref().unwrap_or_default(), &sink.name));
             subscription.check_previous(sink, &model, problems);
         }
         model.check_logged_tenants(|table| subscriptions.iter().any(|it| it.needs_tenant_of(table)), problems);
@@ -358,6 +361,7 @@ impl Deployment {
                 subscriptions: sink_names.map(str::to_owned).zip(subscriptions.into_iter().map(Arc::new)).collect(),
                 is_reloaded: files.is_reloaded,
                 store: database.clone(),
+                backfills: backfill_stores(&system_tables, &database, state.as_ref()),
                 schema_version: schema_version.into(),
                 unchanged_at: read_at.into(),
             }),
@@ -476,6 +480,19 @@ fn history_table<'a>(
     candidates.find_map(|(tables, store)| {
         Some(SchemaHistoryTable { database: store.database(), table: tables.schemas.as_ref()? })
     })
+}
+
+fn backfill_stores(
+    system_tables: &SystemTables,
+    database: &Arc<dyn Store>,
+    state: Option<&(SystemTables, Arc<dyn Store>)>,
+) -> BackfillStores {
+    let sets = system_tables.change_sets.as_ref().map(|tables| tables.sets.clone());
+    let (log_tables, log_store) = state.map_or((system_tables, database), |(tables, store)| (tables, store));
+    BackfillStores {
+        outbox: system_tables.outbox_backfills.clone().map(|table| Backfills { store: database.clone(), table, sets }),
+        log: log_tables.log_backfills.clone().map(|table| Backfills { store: log_store.clone(), table, sets: None }),
+    }
 }
 
 fn table_errors(problems: &Problems) -> BTreeMap<String, String> {

@@ -11,22 +11,6 @@ use crate::problem::Problems;
 use crate::source::log::LogCapture;
 use crate::store::Store;
 
-async fn report_first_failure(
-    store: &dyn Store,
-    rows: &PolledTable,
-    checks: Vec<RowCheck>,
-    reason: LoadReason,
-    problems: &mut Problems,
-) -> Result<()> {
-    for check in checks {
-        if let Some(refusal) = or_assumed(store.check_relay_rows(rows, &check).await, reason, None)? {
-            problems.error(rows.relay.span, refusal.message, refusal.hint);
-            break;
-        }
-    }
-    Ok(())
-}
-
 pub(super) async fn check_polled(
     system_tables: &SystemTables,
     store: &dyn Store,
@@ -45,7 +29,9 @@ pub(super) async fn check_polled(
         let polled = gap(|it| matches!(it, RelayObject::Marker)).unwrap_or(&polled);
         let mut checks = polled.relay.row_checks();
         checks.retain(|check| !(is_first_time && polled.relay.starts_now && matches!(check, RowCheck::Order)));
-        report_first_failure(store, polled, checks, reason, problems).await?;
+        if let Some(refusal) = or_assumed(store.first_refusal(polled, &checks).await, reason, None)? {
+            problems.error(polled.relay.span, refusal.message, refusal.hint);
+        }
     }
     Ok(())
 }
@@ -86,9 +72,10 @@ pub(super) async fn check_logged(
     // The snapshot repeats the checks and stops only its own table, so a server need not refuse to load for those.
     let tables = log.new_tables(with_snapshot.collect(), reason == LoadReason::Check).await;
     for table in or_assumed(tables, reason, Vec::new())? {
-        let Some(relay) = table.relay.clone() else { continue };
-        let rows = PolledTable { table: (**table).clone(), relay, system_schema: model.default_schema.clone() };
-        report_first_failure(store, &rows, rows.relay.row_checks(), reason, problems).await?;
+        let refusal = or_assumed(store.check_logged_relay(model, table).await, reason, None)?;
+        if let Some((relay, refusal)) = table.relay.as_ref().zip(refusal) {
+            problems.error(relay.span, refusal.message, refusal.hint);
+        }
     }
     Ok(())
 }

@@ -10,6 +10,7 @@ mod identity;
 mod op;
 mod previous;
 mod purge;
+mod recipient;
 mod schema;
 mod stored;
 mod subjects;
@@ -31,6 +32,7 @@ pub use erasure::{ERASED, Erasure};
 pub use format::{Additions, Format};
 pub use op::{COMPENSATE, EventOp, Op};
 pub use purge::PurgeBounds;
+pub use recipient::{RECIPIENT, Recipient};
 pub use schema::{Encoding, EventSchema, SchemaField};
 pub use stored::{StoredEncoder, StoredEvent, ZSTD_LEVEL};
 pub use subjects::{split_subject, subject};
@@ -65,6 +67,8 @@ pub struct Event {
     pub logged: Option<LogDetails>,
     /// Set if the event is a row of a relay, whether that is polled or read from the log.
     pub relayed: Option<Box<RelayDetails>>,
+    /// Set if only this sink gets the event.
+    pub recipient: Option<Recipient>,
     /// Set if the row's values have been erased. The payload then has only the key.
     pub erasure: Option<Box<Erasure>>,
     /// Identifies an operator's replay, to distinguish it from the original delivery and from other replays.
@@ -93,6 +97,12 @@ impl Event {
     pub fn is_barrier(&self) -> bool {
         self.logged.is_some()
             && matches!(&self.op, EventOp::Truncate | EventOp::Purge | EventOp::ResyncBegin | EventOp::ResyncEnd)
+    }
+
+    /// Returns whether the event is a barrier, or a marker of a backfill in the outbox. The backfill itself keeps such a
+    /// marker in order with its rows.
+    pub fn is_table_wide(&self) -> bool {
+        self.is_barrier() || self.recipient.is_some() && matches!(self.op, EventOp::ResyncBegin | EventOp::ResyncEnd)
     }
 
     /// Returns whether the event is a row or a marker of a snapshot.

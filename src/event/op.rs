@@ -31,7 +31,7 @@ pub enum EventOp {
     Insert,
     Update,
     Delete,
-    /// A row of a snapshot. This and the next four come only from the log.
+    /// A row of a snapshot or a backfill.
     Read,
     Truncate,
     Purge,

@@ -9,7 +9,9 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Compensated, Erasure, Event, EventSchema, LogDelta, LogDetails, RelayDetails, WriteContext, stable_hash};
+use super::{
+    Compensated, Erasure, Event, EventSchema, LogDelta, LogDetails, Recipient, RelayDetails, WriteContext, stable_hash,
+};
 
 const FORMAT_VERSION: u8 = 2;
 /// The fastest of zstd's regular levels, because the log reader waits while a block is compressed.
@@ -51,6 +53,8 @@ struct Record<'a> {
     context: Option<Arc<WriteContext>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     erasure: Option<Box<Erasure>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    recipient: Option<Recipient>,
     /// In a block, the revision of the event's delta. Its two images then follow the payload, each on a line.
     #[serde(skip_serializing_if = "Option::is_none")]
     revision: Option<i64>,
@@ -110,6 +114,7 @@ impl StoredEncoder {
             compensates: event.compensates.as_ref().map(Cow::Borrowed),
             context: event.context.clone(),
             erasure: event.erasure.clone(),
+            recipient: event.recipient,
             ..Record::default()
         })
     }
@@ -155,6 +160,7 @@ impl StoredEvent {
             compensates: record.compensates.map(Cow::into_owned),
             context: record.context,
             erasure: record.erasure,
+            recipient: record.recipient,
             aggregate: record.aggregate.into(),
             op: (*record.op).into(),
             event_type: record.event_type.into(),

@@ -67,6 +67,8 @@ pub struct Model {
     /// The outbox table, with its columns in the order of `system_tables::OUTBOX`.
     pub outbox: Option<catalog::Table>,
     pub change_sets: Option<ChangeSetTables>,
+    /// The system table of the outbox's backfills.
+    pub backfills: Option<catalog::Table>,
     /// Some table `is_recorded_from_log`.
     pub records_from_log: bool,
     /// On MySQL, the table through which a transaction puts its context into the binlog, if it exists.
@@ -396,6 +398,7 @@ impl Model {
             foreign_keys: fks,
             outbox: system_tables.outbox.clone(),
             change_sets: system_tables.change_sets.clone(),
+            backfills: system_tables.outbox_backfills.clone(),
             context_table: catalog.table(&catalog.default_schema, system_tables::CONTEXT.name).cloned(),
             tracking_rule: settings.iter().find_map(tracking_rule),
             by_name,

@@ -1,5 +1,5 @@
 //! Idempotent background jobs that every instance runs: releasing change sets, retiring sinks, forgetting deleted
-//! events, dating relayed rows, emptying the context table, expiring idempotency keys, and retention.
+//! events, dating relayed rows, emptying the context table, expiring idempotency keys, backfills, and retention.
 
 mod history;
 
@@ -10,6 +10,7 @@ use jiff::Timestamp;
 use tokio::time::sleep;
 
 use super::ServerState;
+use crate::admin::OutboxBackfills;
 use crate::config::DispatchConfig;
 use crate::db::sql::MAX_ROW_LOCKS;
 use crate::db::{Access, Comparison, Database, Deadline, Filter, Page, Select, Write};
@@ -18,7 +19,7 @@ use crate::error::Result;
 use crate::event::Op;
 use crate::model::catalog;
 use crate::model::system_tables::answers;
-use crate::source::{EventTable, SourceKind};
+use crate::source::{EventTable, SourceKind, backfill};
 use crate::store::{Prunable, SinkPresence};
 use crate::undo::release;
 use crate::value::{Row, Value};
@@ -36,6 +37,7 @@ pub async fn run(running: &ServerState) {
         retire_sinks(running),
         forget_deleted_events(running),
         note_arrivals(running),
+        backfill_from_api(running),
         apply_retention(running),
         history::apply_retention(running)
     );
@@ -43,6 +45,12 @@ pub async fn run(running: &ServerState) {
 
 fn warn(job: &str, error: impl ToString) {
     tracing::warn!(cause = error.to_string(), "{job} failed, and will be tried again");
+}
+
+/// The log's leader runs the backfills of its own tables.
+async fn backfill_from_api(running: &ServerState) {
+    let current = || OutboxBackfills::parts_of(&running.deployment().sources);
+    backfill::run(&OutboxBackfills { current: &current, commits: &running.commits }).await;
 }
 
 async fn forget_deleted_events(running: &ServerState) {

@@ -1,6 +1,7 @@
 //! The sources of events: the outbox and polled relays (`outbox`), and the database's transaction log (`log`).
 
 mod announcements;
+pub mod backfill;
 mod controls;
 mod event_schema;
 pub mod log;

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicI64, Ordering};
 
 use serde::{Deserialize, Serialize};
 
+use super::backfill::BackfillStores;
 use crate::config::Config;
 use crate::error::Result;
 use crate::model::subscription::Subscription;
@@ -26,6 +27,7 @@ pub struct CaptureSettings {
     pub is_reloaded: bool,
     /// The database that `model` describes.
     pub store: Arc<dyn Store>,
+    pub backfills: BackfillStores,
     /// The latest `Database::schema_version` that is known to have the model's catalog.
     pub schema_version: AtomicI64,
     /// The latest time at which the database still had that version, in microseconds since the Unix epoch.

@@ -1,6 +1,7 @@
 //! Afterword's system tables, behind one small trait for each concern. `sql` implements the traits for every database.
 
 mod admin_queries;
+mod backfills;
 mod bitmaps;
 mod catch_up;
 mod controls;
@@ -28,9 +29,11 @@ use crate::error::Result;
 use crate::model::catalog::Table;
 use crate::model::relay::{Refusal, RowCheck};
 use crate::model::system_tables::{PolledTable, SystemTables};
+use crate::model::{self, Model};
 use sql::{LocalStates, SqlStore};
 
 pub use admin_queries::*;
+pub use backfills::*;
 pub use bitmaps::*;
 pub use catch_up::CatchUpTimeout;
 pub use controls::*;
@@ -116,6 +119,25 @@ pub trait Store: Send + Sync {
 
     /// Deletes the rows that were finished before `cutoff`, among the next batch of rows from the id `from` on.
     async fn prune(&self, tables: &SystemTables, kind: Prunable, cutoff: Timestamp, from: i64) -> Result<Pruned>;
+}
+
+impl dyn Store + '_ {
+    /// Returns the refusal of the first of the checks that a row fails.
+    pub async fn first_refusal(&self, relay: &PolledTable, checks: &[RowCheck]) -> Result<Option<Refusal>> {
+        for check in checks {
+            if let Some(refusal) = self.check_relay_rows(relay, check).await? {
+                return Ok(Some(refusal));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Checks the rows that a snapshot of the table would send, if it is a relay.
+    pub async fn check_logged_relay(&self, model: &Model, table: &model::Table) -> Result<Option<Refusal>> {
+        let Some(relay) = table.relay.clone() else { return Ok(None) };
+        let rows = PolledTable { table: Table::clone(table), relay, system_schema: model.default_schema.clone() };
+        self.first_refusal(&rows, &rows.relay.row_checks()).await
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use super::rows::{ChangedRow, Contents};
 use super::sets::{self, ChangeSet, equal};
-use super::{corrections, rereads};
+use super::{backfills, corrections, rereads};
 use crate::api::caller::Context;
 use crate::api::write::image::{self, Image};
 use crate::api::write::{inheritance, row_json};
@@ -58,7 +58,7 @@ async fn suppress(context: Context<'_>, transaction: &mut dyn Transaction, event
 }
 
 /// Sets the events' state. Those that a sink has parked as held become due, which unblocks their keys.
-async fn set_state(model: &Model, transaction: &mut dyn Transaction, ids: &[Row], state: &str) -> Result<()> {
+pub async fn set_state(model: &Model, transaction: &mut dyn Transaction, ids: &[Row], state: &str) -> Result<()> {
     let (Some(table), Some((_, parked))) = (&model.outbox, &sets::system_tables(model)?.delivery) else {
         return Ok(());
     };
@@ -82,6 +82,7 @@ pub async fn retract(
     contents: &Contents<'_>,
     stored: &[Option<Row>],
 ) -> Result<()> {
+    let backfilled = backfills::find(context.model, transaction, contents).await?;
     let mut indexes: HashMap<i64, Vec<usize>> = HashMap::new();
     for delta in &contents.deltas {
         indexes.entry(delta.set).or_default().push(delta.row);
@@ -90,7 +91,11 @@ pub async fn retract(
         let indexes = indexes.remove(&set.id).unwrap_or_default();
         retract_in_set(context, transaction, set, contents, &indexes, stored).await?;
     }
-    corrections::correct_later_events(context, transaction, contents, stored).await
+    corrections::correct_later_events(context, transaction, contents, stored).await?;
+    for table in backfilled {
+        table.send(context.model, transaction, sets, contents, stored).await?;
+    }
+    Ok(())
 }
 
 /// `indexes` locate this set's rows in `contents`.

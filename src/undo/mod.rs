@@ -23,6 +23,7 @@
 //! - Each review and undo is appended to the set's decisions (`decisions`), with the transition that it causes.
 //! - The closing of the undo window never releases a set that awaits review.
 
+mod backfills;
 mod blockers;
 mod browse;
 mod columns;

@@ -339,7 +339,7 @@ pub async fn as_role(project: Project, grants: &str) -> (Project, String) {
     let role = format!("role_{:x}", fastrand::u64(..));
     let system_tables = "__outbox, __outbox_id_seq, __afterword_format, __afterword_schemas, __afterword_answers,
         __afterword_dispositions, __afterword_sinks, __afterword_leases, __afterword_deliveries,
-        __afterword_epochs, __afterword_stalls";
+        __afterword_epochs, __afterword_stalls, __afterword_backfills";
     let script = format!("CREATE ROLE {role} LOGIN PASSWORD 'p'; GRANT ALL ON {system_tables} TO {role}; {grants}");
     project.db.run(&script.replace("{role}", &role)).await;
     let url = format!("postgres://{role}:p@{}", project.db.url.split_once('@').unwrap().1);

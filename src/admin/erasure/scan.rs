@@ -1,6 +1,6 @@
 //! Reads a system table in pages of bounded size, each in a statement of its own, so that it locks nothing.
 
-use crate::db::{Comparison, Database, Filter, Page, Select, Sort};
+use crate::db::{Database, Filter, Page, Select, Sort};
 use crate::error::Result;
 use crate::model::catalog::Table;
 use crate::value::{Row, pick, row_size};
@@ -18,14 +18,14 @@ pub async fn scan(
     mut visit: impl FnMut(Row) -> Result<()>,
 ) -> Result<()> {
     let columns = &Vec::from_iter(0..width);
-    let sort = &Vec::from_iter(table.key.iter().map(|&column| Sort { column, is_descending: false }));
+    let sort = &Sort::ascending(&table.key);
     let page = Some(Page { limit: ROWS_PER_PAGE, offset: 0 });
     let mut remaining = filter.clone();
     loop {
         let select = Select { sort, page, max_bytes: BYTES_PER_PAGE, ..Select::filtered(table, &remaining, columns) };
         let rows = database.read(&select).await?;
         let Some(last) = rows.last() else { return Ok(()) };
-        remaining = Filter::All(vec![is_after(&table.key, &pick(last, &table.key)), filter.clone()]);
+        remaining = Filter::All(vec![Filter::after(&table.key, &pick(last, &table.key)), filter.clone()]);
         // Steady writes could keep a page from ever being empty.
         let bytes: usize = rows.iter().map(row_size).sum();
         let is_last = rows.len() < ROWS_PER_PAGE && bytes < BYTES_PER_PAGE / 2;
@@ -36,13 +36,4 @@ pub async fn scan(
             return Ok(());
         }
     }
-}
-
-fn is_after(columns: &[usize], key: &[crate::value::Value]) -> Filter {
-    let compare = |comparison| Filter::Compare(columns[0], comparison, key[0].clone());
-    if columns.len() == 1 {
-        return compare(Comparison::Greater);
-    }
-    let is_later = Filter::Any(vec![compare(Comparison::Greater), is_after(&columns[1..], &key[1..])]);
-    Filter::All(vec![compare(Comparison::AtLeast), is_later])
 }

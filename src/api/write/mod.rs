@@ -1,10 +1,12 @@
 //! Runs an operation's mutations in one transaction, together with their events, history and change set.
 
+pub mod addressed;
 mod cascade;
 pub mod conflict;
 mod cross_row_checks;
 mod deltas;
 mod guard;
+pub mod held;
 pub mod image;
 pub mod inheritance;
 mod orphans;

@@ -129,6 +129,11 @@ impl<D: Driver> Transaction for SqlTransaction<D> {
         Ok(())
     }
 
+    async fn limit_lock_waits(&mut self) -> Result<()> {
+        let Some(text) = D::SET_LOCK_TIMEOUT else { return Ok(()) };
+        self.session.query(Query::command(text.to_owned(), Vec::new())).await.map(drop)
+    }
+
     async fn savepoint(&mut self, step: Savepoint) -> Result<()> {
         // Each depth has its own name, because some databases drop a savepoint when its name is reused.
         let (depth, open) = match step {

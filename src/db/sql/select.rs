@@ -143,6 +143,7 @@ pub fn condition<D: Dialect>(params: &mut Vec<D::Param>, table: &Table, filter: 
             let column = &table.columns[*position];
             D::equals_literal(column, &qualified(column), column.initial_sql.as_deref().unwrap_or("NULL"))
         }
+        Filter::Sql(condition) => condition.to_string(),
         // Only PostgreSQL has inheritance.
         Filter::StoredIn(object_id) => format!("t.tableoid = {object_id}::oid"),
         Filter::JsonMember(column, name, value) => {

@@ -53,6 +53,10 @@ impl<'a> SubscriptionIndex<'a> {
     /// Fills `candidates` with the subscriptions that may select an event of a polled table.
     pub fn find(&mut self, event: &Event, candidates: &mut Vec<Candidate>) {
         debug_assert!(event.logged.is_none(), "the log has events that go to a sink whatever their tenant");
+        if event.is_table_wide() {
+            let all = (0..self.subscriptions.len()).map(|position| Candidate { position, has_passed_filter: false });
+            return *candidates = all.collect();
+        }
         if !self.tables.contains_key(&event.aggregate) {
             self.tables.insert(event.aggregate.clone(), TableIndex::new(&self.subscriptions, &event.aggregate));
         }

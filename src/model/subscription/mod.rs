@@ -13,7 +13,7 @@ use jiff::Timestamp;
 use super::schema_history::CopiedColumn;
 use super::{Model, Table, catalog};
 use crate::config::{CelFilter, SinkConfig, SinkFilter};
-use crate::event::{Audience, Erasure, Event, EventOp, Op, SchemaField, retain_members};
+use crate::event::{Audience, Erasure, Event, EventOp, Op, Recipient, SchemaField, retain_members};
 use crate::problem::{ErrorScope, Problems, quoted};
 use crate::rules::{Name, Rules, Setting};
 use crate::value::Equality;
@@ -34,6 +34,8 @@ pub struct Subscription {
     filter: Option<Arc<CelFilter>>,
     omits_markers: bool,
     reads_rows: bool,
+    /// The sink, for the events that are addressed to it. `None` in the subscription of `:root`.
+    pub recipient: Option<Recipient>,
     /// Precomputed for the model's tables. Any other table is matched against the patterns for each event.
     known: HashMap<String, TableFilter>,
     default_schema: String,
@@ -153,7 +155,7 @@ impl Subscription {
         let mut table_filter = self.filter_by_name(&table.schema, &table.name);
         let fields = table.events.iter().flat_map(|rule| &rule.fields);
         table_filter.tenant_equality = table.tenant_equality().unwrap_or(self.tenant_equality);
-        table_filter.has_tenants = table.tenant.is_some();
+        table_filter.has_tenants = table.tenant_column().is_some();
         let mut renamed = Vec::new();
         for field in fields.clone() {
             let by = table_filter.redacted.iter().find(|name| name.matches(&table.columns[field.column].name));
@@ -186,6 +188,9 @@ impl Subscription {
 
     /// As `admit`. If the event `has_passed_filter`, the CEL filter is not evaluated again.
     pub fn admit_candidate(&self, event: &mut Arc<Event>, has_passed_filter: bool) -> bool {
+        if event.recipient.is_some() && event.recipient != self.recipient {
+            return false;
+        }
         let table_filter = self.filter_for(&event.aggregate);
         let is_bound = self.selects_by_tenant() && !self.omits_markers;
         match event.logged.as_ref().map(|logged| logged.audience) {
@@ -194,7 +199,7 @@ impl Subscription {
             Some(Audience::Nobody) if !self.reads_rows => return false,
             None if !self.reads_rows && event.relayed.is_none() && event.op.as_str() == REREAD => return false,
             _ if event.lacks_erased_values() && !self.reads_rows => return false,
-            _ if event.is_barrier() => return table_filter.is_listed && self.admit_barrier(event, &table_filter),
+            _ if event.is_table_wide() => return table_filter.is_listed && self.admit_barrier(event, &table_filter),
             _ => {}
         }
         if table_filter.is_listed && self.lacks_tenant_of(event) {
@@ -292,6 +297,11 @@ impl Subscription {
     /// Returns whether the sink's tables include this one, given as `schema.table`.
     pub fn lists(&self, table: &str) -> bool {
         self.filter_for(table).is_listed
+    }
+
+    /// Returns whether the sink can get the table's existing rows. Without a writer, only a column gives them a tenant.
+    pub fn may_select_rows_of(&self, table: &Table) -> bool {
+        self.lists(&table.aggregate) && (self.tenants.is_empty() || table.tenant_column().is_some())
     }
 
     /// Returns whether the sink's `tenant` is this one.

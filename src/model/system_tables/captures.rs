@@ -3,6 +3,7 @@
 
 use std::collections::HashMap;
 
+use super::backfills::BACKFILLS;
 use super::epochs::EPOCHS;
 use super::{
     CASCADES, DELIVERIES, DISPOSITIONS, EVENT_SCHEMAS, FORMAT, JOURNAL, LEASES, LOGS, Location, MissingObject, RELAYS,
@@ -91,6 +92,7 @@ impl SystemTables {
             self.require(catalog, &home.beside(definition.name), definition, problems);
         }
         self.require(catalog, &home.beside(&retry_store_name(slot)), &RETRY_STORE, problems);
+        self.log_backfills = self.require(catalog, &home.beside(BACKFILLS.name), &BACKFILLS, problems);
     }
 
     pub fn require_binlog(&mut self, catalog: &Catalog, span: Span, problems: &mut Problems) {

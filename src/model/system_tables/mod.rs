@@ -1,6 +1,7 @@
 //! Finds Afterword's system tables in the catalog, validates them, and lists what `migrate` has yet to create.
 
 pub mod answers;
+pub mod backfills;
 mod captures;
 pub mod change_sets;
 mod definitions;
@@ -16,6 +17,7 @@ use crate::problem::{Problems, Span, quoted, suggest};
 use crate::rules::{Rules, Setting, TableName, UndoSetting};
 use crate::value::Kind;
 use answers::ANSWERS;
+use backfills::BACKFILLS;
 use change_sets::{BY_SET, CLAIMS, ChangeSetTables, DELTAS, OUTBOX_WITH_SETS, REVERSALS, SETS, TERMS};
 
 pub use captures::{PolledTable, RelayObject, retry_store_name};
@@ -56,6 +58,9 @@ pub struct SystemTables {
     pub stalls: Option<Table>,
     pub answers: Option<Table>,
     pub erasures: Option<Table>,
+    /// These two are the same table, unless the outbox is in another schema than the log's tables.
+    pub outbox_backfills: Option<Table>,
+    pub log_backfills: Option<Table>,
     /// The location of the format version table, which is in the outbox's schema along with the other system tables.
     format: Option<Location>,
     /// Each system table that the rules require, with the result of `find`.
@@ -179,6 +184,7 @@ impl SystemTables {
         let deliveries = outbox
             .as_ref()
             .and_then(|_| [&SINKS, &LEASES, &DISPOSITIONS, &DELIVERIES].map(&mut require).into_iter().last()?);
+        let backfills = outbox.as_ref().and_then(|_| require(&BACKFILLS));
         if has_sets {
             let delivery = outbox.as_ref().and_then(|_| require(&CLAIMS)).zip(deliveries);
             if let [Some(sets), Some(deltas), Some(terms), Some(reversals)] =
@@ -188,6 +194,7 @@ impl SystemTables {
             }
         }
         system_tables.schemas = schemas;
+        system_tables.outbox_backfills = backfills;
         system_tables.outbox_place = outbox;
         system_tables.format = Some(home.beside(FORMAT.name));
         system_tables

@@ -320,6 +320,13 @@ impl Checkpoint {
         for record in Arc::make_mut(&mut self.tables).values_mut().filter(|record| record.lacks_events) {
             Arc::make_mut(record).snapshots.clear();
         }
+        // `relay-start: now` may have been added since the snapshot was queued.
+        for table in settings.model.logged_tables().filter(|it| it.relay.as_ref().is_some_and(|relay| relay.starts_now))
+        {
+            if let Some(record) = self.record_mut(&table.aggregate) {
+                record.snapshots.keep_only_operators();
+            }
+        }
         let dropped = Arc::make_mut(&mut self.tables)
             .extract_if(.., |name, it| it.index.is_none() && !settings.model.is_logged(name));
         let mut unsent = Vec::new();

@@ -31,6 +31,7 @@
 //! - `election` chooses the leader, `session` is the state that its tasks share, and `health` reports their errors.
 //! - `preflight` checks the database's setup. `watcher` polls the catalog for later changes. On PostgreSQL it adds
 //!   tables to the publication (`publishing`, `publication_status`) and has their old rows logged (`replica_identity`).
+//! - `backfill` sends a table's rows to one sink, through `snapshot/`.
 //! - `admin` and `erasure` have the operator's commands, `preview` serves `afterword tail`, and `simulation/` is a fault test.
 //!
 //! # States and invariants
@@ -42,6 +43,7 @@
 //! - A replication slot is never confirmed past what the stored checkpoint needs, so a crash loses no change.
 
 mod admin;
+mod backfill;
 mod barriers;
 mod binlog_resume;
 mod buffer;
@@ -107,6 +109,7 @@ pub use preview::Preview;
 pub use publishing::{PublishOutcome, publish};
 pub use sent_tracker::SentTracker;
 pub use session::Session;
+pub use snapshot::show_progress;
 
 /// Validates the URL, but connects only on first use. Returns `None` if this kind of database has no log to read.
 pub fn open(url: &str, config: &LogConfig, directory: &Path) -> anyhow::Result<Option<Arc<dyn Log>>> {
@@ -167,6 +170,11 @@ impl LogCapture {
     async fn slot(&self) -> Result<Option<Slot>> {
         let Some(slots) = self.slots() else { return Ok(None) };
         slots.slot().await
+    }
+
+    /// Returns the number that each reset raises, once the capture has begun.
+    pub async fn epoch(&self) -> Result<Option<u64>> {
+        Ok(self.checkpoint().await?.map(|checkpoint| checkpoint.sent.epoch))
     }
 
     async fn checkpoint(&self) -> Result<Option<Checkpoint>> {

@@ -1,7 +1,6 @@
 //! The preflight checks of the log capture: whether the database, slot and tables can supply what the rules need.
 
 use super::protocol::{Finding, Inspection, TableInspection};
-use super::snapshot::SnapshotKind;
 use super::{LogCapture, cascades, replica_identity};
 use crate::error::{Error, Result};
 use crate::event::Op;
@@ -30,14 +29,14 @@ impl LogCapture {
     }
 
     /// Returns the tables that the capture does not know under any name, and with `includes_pending` also those that
-    /// wait for their first snapshot.
+    /// wait for a snapshot which no operator has requested.
     pub async fn new_tables<'a>(&self, tables: Vec<&'a Table>, includes_pending: bool) -> Result<Vec<&'a Table>> {
         let checkpoint = if self.has_system_tables && !tables.is_empty() { self.checkpoint().await? } else { None };
         let is_known = |table: &Table| {
             let mut records = checkpoint.iter().flat_map(|checkpoint| checkpoint.tables.iter());
             let found = records.find(|(name, it)| **name == table.aggregate || it.rename_history.is_same_object(table));
             found.is_some_and(|(_, record)| {
-                let is_pending = record.snapshots.first().is_some_and(|it| !matches!(it.kind, SnapshotKind::Resync(_)));
+                let is_pending = record.snapshots.first().is_some_and(|it| !it.is_by_operator);
                 !(includes_pending && is_pending)
             })
         };

@@ -9,6 +9,7 @@ use tokio::sync::mpsc;
 use tokio::time::timeout_at;
 use tokio::time::{Instant, sleep, sleep_until};
 
+use super::backfill::BackfillRequest;
 use super::cascades::{self, Cascades};
 use super::checkpoint::{Checkpoint, DATABASE_REWOUND};
 use super::decode::ChangeDecoder;
@@ -18,12 +19,12 @@ use super::partitions::PendingPartitionChanges;
 use super::protocol::{BinlogPositions, ChangeStream, Message, PositionTracking, SlotReader, Slots, StreamOptions};
 use super::publication_status::PublicationStatus;
 use super::session::Session;
-use super::snapshot::SnapshotCoordinator;
 use super::snapshot::task::BATCH;
+use super::snapshot::{SnapshotCoordinator, now_micros};
 use super::stream_position::StreamPosition;
 use super::watcher::WatcherReport;
 use crate::error::Result;
-use crate::event::{Event, LogDetails, Position};
+use crate::event::{Audience, Event, LogDetails, Position};
 use crate::model::Model;
 use crate::model::system_tables::CONTEXT;
 use crate::problem::without_controls;
@@ -76,7 +77,12 @@ impl StreamFailure {
     }
 }
 
-pub async fn run(session: Arc<Session>, checkpoint: Option<Checkpoint>, mut reports: mpsc::Receiver<WatcherReport>) {
+pub async fn run(
+    session: Arc<Session>,
+    checkpoint: Option<Checkpoint>,
+    mut reports: mpsc::Receiver<WatcherReport>,
+    mut backfills: mpsc::Receiver<BackfillRequest>,
+) {
     let mut reader = Reader::new(session.clone(), checkpoint).await;
     let mut reloads = session.reloads.clone();
     let mut requests = session.requests.subscribe();
@@ -104,8 +110,9 @@ pub async fn run(session: Arc<Session>, checkpoint: Option<Checkpoint>, mut repo
             }
             report = snapshots.next_report() => snapshots.handle_report(report, position),
             // A snapshot batch may be waiting for room in the buffer.
-            () = session.flushed.notified(), if position.snapshotting().is_some() => {}
+            () = session.flushed.notified(), if position.table_being_read().is_some() => {}
             Some(report) = reports.recv() => reader.handle_report(report),
+            Some(request) = backfills.recv() => reader.handle_backfill(request).await,
             Ok(()) = reloads.changed() => {}
             Ok(()) = requests.changed() => {
                 apply_requests(&requests.borrow_and_update(), position);
@@ -131,6 +138,9 @@ fn apply_requests(requests: &SnapshotRequests, position: &mut StreamPosition) {
         {
             record.requested = count;
             position.restart_as_resync(table);
+            if let Some(record) = position.checkpoint.record_mut(table) {
+                record.snapshots.attribute_last_to_operator();
+            }
         }
     }
 }
@@ -222,6 +232,34 @@ impl Reader {
         }
     }
 
+    /// Drops a request that cannot be served now.
+    async fn handle_backfill(&mut self, request: BackfillRequest) {
+        self.apply_reload();
+        let Some(publication) = self.publication.as_ref().filter(|_| self.stream.is_some()) else { return };
+        let published = &publication.published;
+        match request {
+            BackfillRequest::Read(read) => {
+                self.snapshots.start_backfill(read, &mut self.position, published, &self.session)
+            }
+            BackfillRequest::Marker(marker, answer) => {
+                let table = marker.aggregate.clone();
+                if !self.position.may_backfill(&table, published) {
+                    return;
+                }
+                self.push(Vec::new()).await;
+                if self.session.holds_barrier(&table).await {
+                    return;
+                }
+                let mut events = vec![*marker];
+                self.position.assign_positions(&table, &mut events, Audience::All, now_micros());
+                let id = self.session.buffer.lock().end_id();
+                // In a hold, the marker would block the table for every sink.
+                self.session.push_admitted(events, &mut self.position).await;
+                _ = answer.send(id);
+            }
+        }
+    }
+
     /// Stops each table in which a schema change has exposed a secret or tenant column, as by renaming it.
     fn stop_exposed_tables(&mut self) {
         for table in self.settings.model.logged_tables().filter(|table| table.is_capture_denied) {
@@ -255,6 +293,12 @@ impl Reader {
             }
             self.push(reads).await;
             self.limit_index_writes().await;
+        }
+        if self.snapshots.has_backfill_batch() {
+            if !self.decoder.events.is_empty() {
+                self.push(Vec::new()).await;
+            }
+            self.snapshots.push_backfill_batch(&mut self.position, &self.session).await;
         }
         if self.position.needs_new_stream() {
             self.stream = None;
@@ -489,6 +533,8 @@ impl Reader {
             let later = std::mem::replace(&mut events, std::mem::take(&mut self.decoder.events));
             events.extend(later);
         }
+        let end_id = self.session.buffer.lock().end_id() + events.len() as i64;
+        self.position.note_backfilled(end_id);
         self.session.push_position(events, &mut self.position).await;
     }
 

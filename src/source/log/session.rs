@@ -19,7 +19,7 @@ use super::health::Health;
 use super::holds::UnstoredWrites;
 use super::snapshot::task::CHUNK;
 use super::stream_position::StreamPosition;
-use super::{Candidate, LogCapture, SentTracker, reader, watcher};
+use super::{Candidate, LogCapture, SentTracker, backfill, reader, watcher};
 use crate::error::{Error, Result};
 use crate::event::{Event, Lsn};
 use crate::runtime::stall::Task;
@@ -117,7 +117,9 @@ impl Session {
         let (reports, report_receiver) = mpsc::channel(1);
         tasks.spawn(session.clone().check_sinks());
         tasks.spawn(watcher::run(session.clone(), reports));
-        tasks.spawn(reader::run(session.clone(), checkpoint, report_receiver));
+        let (backfills, backfill_receiver) = mpsc::channel(1);
+        tasks.spawn(backfill::run(session.clone(), backfills));
+        tasks.spawn(reader::run(session.clone(), checkpoint, report_receiver, backfill_receiver));
         Ok((session, tasks))
     }
 

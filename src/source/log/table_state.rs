@@ -12,7 +12,7 @@ use crate::event::Position;
 pub enum TableState {
     /// A snapshot is pending. A table starts here, and returns here when a snapshot is requested or interrupted.
     NeedsSnapshot(ChangeFlow),
-    /// The coordinator is running the table's first pending snapshot. At most one table is in this state.
+    /// The coordinator is running the table's first pending snapshot, or a backfill. At most one table is in this state.
     Snapshotting(ChangeFlow),
     /// The table's changes were skipped starting at `from`, and may be sent now.
     CatchingUp {
@@ -39,6 +39,8 @@ pub enum Transition {
     ChangeSkipped(Position),
     SnapshotRequested,
     SnapshotStarted,
+    /// A backfill begins to read a table that is `Streaming`. It ends like a snapshot.
+    BackfillStarted,
     /// The snapshot's overlay is full, so it cannot record more of the table's changes.
     SnapshotOverflowed,
     /// The snapshot is complete, or was interrupted.
@@ -90,7 +92,10 @@ impl TableState {
                 return Self::idle(unsent, context);
             }
             (SnapshotStarted, Self::NeedsSnapshot(flow)) => return Self::Snapshotting(*flow),
-            (SnapshotStarted, state) => unreachable!("a snapshot starts for a table that is {state:?}"),
+            (BackfillStarted, Self::Streaming) => return Self::Snapshotting(Sent),
+            (SnapshotStarted | BackfillStarted, state) => {
+                unreachable!("a snapshot starts for a table that is {state:?}")
+            }
             (SnapshotOverflowed, Self::Snapshotting(flow @ Sent)) => *flow = Waiting(None),
 
             (Stop(cause), _) => return Self::Stopped { unsent, cause },

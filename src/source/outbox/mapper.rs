@@ -5,7 +5,10 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use crate::config::Config;
-use crate::event::{ERASED, Event, EventOp, EventSchema, Op, OrderKey, OutboxDetails, WriteContext, retain_members};
+use crate::event::{
+    ERASED, Event, EventOp, EventSchema, Op, OrderKey, OutboxDetails, RECIPIENT, Recipient, WriteContext,
+    retain_members,
+};
 use crate::model::{EventRule, KeyFields, Model, Table};
 use crate::source::event_schema;
 use crate::source::table::RowMapper;
@@ -64,17 +67,23 @@ impl RowMapper for OutboxMapper {
         let OutboxRow { id, aggregate, op, payload, tenant, created_at, details, change_set, compensates, .. } = row;
         let (shared, known) = self.tables.get_key_value(&*aggregate).unzip();
         let payload = payload.unwrap_or_else(|| "null".into());
-        let (is_json, subject, erasure) = match json::members(&payload) {
+        let (is_json, subject, erasure, recipient) = match json::members(&payload) {
             Ok(members) => {
                 let marker = members.iter().find(|(name, _)| name == ERASED);
                 let erasure = marker.map(|(_, raw)| serde_json::from_str(raw.get()).unwrap_or_default());
-                (true, known.and_then(|known| known.key.subject(&members)), erasure)
+                (true, known.and_then(|known| known.key.subject(&members)), erasure, Recipient::among(&members))
             }
-            Err(_) => (json::is_valid(&payload), None, None),
+            Err(_) => (json::is_valid(&payload), None, None, None),
         };
         let payload = match payload {
             text if !is_json => Value::text(text).to_json(),
-            json if erasure.is_some() => retain_members(&json, |name| name != ERASED).unwrap_or(json),
+            _ if recipient.is_some() && matches!(op.as_str().into(), EventOp::ResyncBegin | EventOp::ResyncEnd) => {
+                "null".into()
+            }
+            json if erasure.is_some() || recipient.is_some() => {
+                let kept = retain_members(&json, |name| name != ERASED && name != RECIPIENT);
+                kept.unwrap_or(json).replace(['\n', '\r'], " ")
+            }
             // In valid JSON a line break can only be white space.
             json if json.contains('\n') || json.contains('\r') => json.replace(['\n', '\r'], " "),
             json => json,
@@ -101,6 +110,7 @@ impl RowMapper for OutboxMapper {
             tenant,
             change_set,
             compensates,
+            recipient,
             erasure,
             payload,
             origin: self.origin.clone(),

@@ -1,6 +1,7 @@
 //! Behaviour that must be the same on every database. Add a new database in `on_every_database!` and `Engine`.
 
 mod audit;
+mod backfills;
 mod backlogs;
 #[macro_use]
 pub mod captures;

@@ -386,7 +386,7 @@ impl ChangeDecoder {
             decoder.recorder.as_ref().map_or(Ok(()), |it| it.change(op, rows, context, (out, first), position))
         });
         if is_sent
-            && position.snapshotting().is_some()
+            && position.table_being_read().is_some()
             && let Some((decoder, events)) = self.decoders.get(&relation).and_then(|it| Some((it, it.rows()?)))
         {
             position.update_overlay(&decoder.aggregate, |it| events.update_overlay(op, rows, &self.context, it));

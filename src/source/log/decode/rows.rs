@@ -280,6 +280,7 @@ impl RowEvents {
             payload: String::new(),
             previous: None,
             relayed: None,
+            recipient: None,
             erasure: None,
             replay: None,
             send_error: None,

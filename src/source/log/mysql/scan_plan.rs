@@ -7,7 +7,7 @@ use crate::db::mysql::dialect::collated;
 use crate::db::mysql::values::{is_numeric, quoted};
 use crate::db::sql::{Dialect, join, qualified};
 use crate::model::catalog::{Column, Table};
-use crate::source::log::protocol::{KeyPosition, RowOrder, Scan};
+use crate::source::log::protocol::{KeyPosition, RowOrder, RowScope, Scan};
 use crate::value::{Kind, Value};
 
 /// The key types whose index can be searched with a value given as text. ENUM, for example, does not sort by its text.
@@ -21,6 +21,7 @@ pub struct ScanPlan {
     /// An index returns the rows in order, so a chunk's cost depends only on its own size.
     pub uses_index: bool,
     source: String,
+    condition: Option<String>,
     order: String,
     /// Empty if the read cannot be resumed.
     key: Vec<KeyPart>,
@@ -109,6 +110,7 @@ impl ScanPlan {
             kinds: table.columns.iter().map(|column| column.kind.clone()).collect(),
             uses_index,
             source,
+            condition: if let RowScope::Where(condition) = &scan.scope { Some(condition.to_string()) } else { None },
             order,
             key,
             order_id: format!("{uses_index}/{}", join(sorted_by.iter().map(id), "/")),
@@ -118,7 +120,9 @@ impl ScanPlan {
     /// Returns the next query. Without an index each chunk would scan the whole table, so the query then has no LIMIT.
     pub fn select(&self, after: Option<&KeyPosition>, rows: usize) -> String {
         let mut text = format!("SELECT {}", self.source);
-        text.extend(after.and_then(|after| self.after_condition(after)).map(|condition| format!(" WHERE {condition}")));
+        let start = after.and_then(|after| self.after_condition(after)).map(|condition| format!("({condition})"));
+        let conditions = join(start.into_iter().chain(self.condition.clone()), " AND ");
+        text.extend((!conditions.is_empty()).then(|| format!(" WHERE {conditions}")));
         text.extend((!self.order.is_empty()).then(|| format!(" ORDER BY {}", self.order)));
         text.extend(self.uses_index.then(|| format!(" LIMIT {rows}")));
         text

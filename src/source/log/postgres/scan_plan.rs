@@ -131,6 +131,7 @@ impl ScanPlan {
         let scope = match &scan.scope {
             RowScope::Table => None,
             RowScope::Partition(id) => Some(partition_filter(wire, *id).await?),
+            RowScope::Where(condition) => Some(condition.to_string()),
             RowScope::Within(bounds) => bounds_filter(&relation.table, bounds),
         };
         let scope = scope.as_deref().unwrap_or("true");

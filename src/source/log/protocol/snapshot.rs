@@ -9,6 +9,7 @@ use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
 use super::{Bound, Image, Relation};
+use crate::db::SqlCondition;
 use crate::error::Result;
 use crate::event::{BinlogCoordinates, Lsn};
 
@@ -62,6 +63,8 @@ pub enum RowScope {
     /// The partition with this OID. This variant and `Within` are for PostgreSQL only.
     Partition(i64),
     Within(Vec<Bound>),
+    /// For a backfill, which the checkpoint does not store.
+    Where(SqlCondition),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

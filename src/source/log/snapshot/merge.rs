@@ -16,6 +16,7 @@ use crate::source::log::table_state::{ChangeFlow, TableState, Transition};
 pub struct RunningSnapshot {
     pub table: String,
     pub overlay: Overlay,
+    pub is_backfill: bool,
 }
 
 /// Some rows of a chunk.
@@ -37,7 +38,13 @@ pub fn now_micros() -> u64 {
 }
 
 impl StreamPosition {
+    /// Returns the table whose own snapshot is running.
     pub fn snapshotting(&self) -> Option<&str> {
+        self.snapshot.as_ref().filter(|snapshot| !snapshot.is_backfill).map(|snapshot| &*snapshot.table)
+    }
+
+    /// Like `snapshotting`, but also for a backfill.
+    pub fn table_being_read(&self) -> Option<&str> {
         self.snapshot.as_ref().map(|snapshot| &*snapshot.table)
     }
 
@@ -70,7 +77,8 @@ impl StreamPosition {
         assert!(self.snapshot.is_none(), "one table is read at a time");
         assert!(!self.checkpoint.is_starting, "a snapshot would miss the changes that are left to it");
         self.apply(table, Transition::SnapshotStarted);
-        self.snapshot = Some(RunningSnapshot { table: table.to_owned(), overlay: Overlay::new(overlay_bytes) });
+        self.snapshot =
+            Some(RunningSnapshot { table: table.to_owned(), overlay: Overlay::new(overlay_bytes), is_backfill: false });
         let snapshot = self.checkpoint.tables[table].snapshots.first().expect("the state says so").clone();
         let rows = snapshot.progress.as_ref().map_or(0, |progress| progress.rows);
         self.checkpoint.running_snapshot =
@@ -103,7 +111,10 @@ impl StreamPosition {
         let Some(snapshot) = self.snapshot.as_mut().filter(|snapshot| snapshot.table == table) else { return };
         record(&mut snapshot.overlay);
         if snapshot.overlay.is_full() {
-            self.apply(table, Transition::SnapshotOverflowed);
+            // The other sinks do not wait for a backfill.
+            let transition =
+                if snapshot.is_backfill { Transition::SnapshotEnded } else { Transition::SnapshotOverflowed };
+            self.apply(table, transition);
         }
     }
 
@@ -124,14 +135,15 @@ impl StreamPosition {
 
     /// Returns whether the stream has sent every change that the batch reflects.
     pub fn has_reached(&self, batch: &Batch) -> bool {
-        self.is_verified() && self.snapshotting().is_some_and(|it| self.table_position(it).lsn >= batch.high_watermark)
+        self.is_verified()
+            && self.table_being_read().is_some_and(|it| self.table_position(it).lsn >= batch.high_watermark)
     }
 
     /// Records the batch's progress and returns its events, which must be sent next.
     pub fn merge(&mut self, batch: Batch, now: u64) -> Vec<Event> {
         assert!(self.has_reached(&batch), "a read would come before a change that it shows");
         let Batch { end, mut reads, after, is_last, estimated_rows, .. } = batch;
-        let Some(RunningSnapshot { table, overlay }) = &self.snapshot else { return Vec::new() };
+        let Some(RunningSnapshot { table, overlay, .. }) = &self.snapshot else { return Vec::new() };
         overlay.apply(&mut reads);
         let table = table.clone();
         let snapshots = &mut self.checkpoint.record_mut(&table).expect("a table that is read is captured").snapshots;

@@ -3,7 +3,9 @@
 //!
 //! `SnapshotCoordinator`, in this file, runs one snapshot at a time. `queue` lists a table's pending snapshots, `task`
 //! reads the chunks, `merge` orders them against the stream, and `overlay` corrects rows that changed meanwhile.
+//! `backfill` uses them to read a table for one sink.
 
+mod backfill;
 mod merge;
 mod overlay;
 mod progress_bar;
@@ -18,7 +20,7 @@ use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
-use super::cascades::CascadeGraph;
+use super::cascades::{CascadeGraph, Node};
 use super::markers::marker;
 use super::protocol::TableReader;
 use super::session::Session;
@@ -28,10 +30,13 @@ use crate::error::Error;
 use crate::event::{Event, EventOp, Lsn};
 use crate::source::CaptureSettings;
 use progress_bar::ProgressReporter;
+use queue::Snapshot;
 use task::{CHUNK, SnapshotTask, TaskReport};
 
+pub use backfill::{BackfillRead, BackfillReport, WAITS_FOR_CAPTURE};
 pub use merge::{Batch, RunningSnapshot, now_micros};
 pub use overlay::Overlay;
+pub use progress_bar::show_progress;
 pub use queue::{SnapshotKind, SnapshotQueue};
 
 /// The delay before a failed snapshot is retried. A snapshot that is blocked this long yields to other tables.
@@ -58,6 +63,7 @@ struct RunningTask {
     batch: Option<Batch>,
     waiting_since: Option<Instant>,
     progress: ProgressReporter,
+    backfill: Option<BackfillRead>,
     _task: JoinSet<()>,
 }
 
@@ -77,7 +83,7 @@ impl SnapshotCoordinator {
     /// gets their snapshot rows before its own changes.
     pub fn has_finished_startup(&self) -> bool {
         self.rows_sent >= CHUNK.events / 2
-            || self.running.as_ref().is_none_or(|running| running.waiting_since.is_some())
+            || self.running.as_ref().is_none_or(|running| running.waiting_since.is_some() || running.backfill.is_some())
     }
 
     /// Ends the task of an interrupted snapshot, and starts the next if one is due. Only a `published` table can be
@@ -90,9 +96,11 @@ impl SnapshotCoordinator {
         settings: &Arc<CaptureSettings>,
         session: &Arc<Session>,
     ) -> Vec<Event> {
-        self.running.take_if(|running| position.snapshotting() != Some(&running.table));
+        self.end_obsolete_task(position);
         let is_progressing = |it: &RunningTask| it.waiting_since.is_none_or(|since| since.elapsed() < RETRY_DELAY);
-        if self.running.as_ref().is_some_and(is_progressing) || !position.is_verified() {
+        if self.running.as_ref().is_some_and(|it| it.backfill.is_none() && is_progressing(it))
+            || !position.is_verified()
+        {
             return Vec::new();
         }
         let retry_at = |table: &str| self.failed_attempts.get(table).map(|attempt| attempt.retry_at);
@@ -114,11 +122,40 @@ impl SnapshotCoordinator {
         let index = indexed(&table).map(|node| (node.clone(), settings.clone()));
         self.started_at.insert(table.clone(), Instant::now());
         self.postpone(position, None);
+        let snapshot = position.start_snapshot(&table, OVERLAY_BYTES);
+        let begin = marker(&session.settings(), &table, EventOp::ResyncBegin);
+        self.spawn(table, snapshot, index, None, position, session);
+        position.begin_resync(begin, session.buffer.lock().end_id(), now_micros())
+    }
+
+    /// Ends the task if its read was interrupted. A backfill also ends if it is no longer wanted, or if its table has a
+    /// snapshot of its own to send.
+    fn end_obsolete_task(&mut self, position: &mut StreamPosition) {
+        self.running.take_if(|running| position.table_being_read() != Some(&running.table));
+        let is_obsolete = |read: &BackfillRead| {
+            read.reports.is_closed()
+                || position.checkpoint.tables.get(&read.table).is_none_or(|it| !it.snapshots.is_empty())
+        };
+        if self.running.as_ref().and_then(|running| running.backfill.as_ref()).is_some_and(is_obsolete) {
+            self.postpone(position, None);
+        }
+    }
+
+    fn spawn(
+        &mut self,
+        table: String,
+        snapshot: Snapshot,
+        index: Option<(Arc<Node>, Arc<CaptureSettings>)>,
+        backfill: Option<BackfillRead>,
+        position: &StreamPosition,
+        session: &Arc<Session>,
+    ) {
         let (sender, reports) = mpsc::channel(QUEUED_BATCHES);
         let mut tasks = JoinSet::new();
         let task = SnapshotTask {
             session: session.clone(),
-            snapshot: position.start_snapshot(&table, OVERLAY_BYTES),
+            snapshot,
+            is_backfill: backfill.is_some(),
             rename_history: position.checkpoint.tables[&table].rename_history.clone(),
             binlog_position: position.checkpoint.binlog_position.clone(),
             sent_before: position.table_position(&table).lsn,
@@ -129,15 +166,16 @@ impl SnapshotCoordinator {
         };
         tasks.spawn(task.run());
         let progress = ProgressReporter::new(&table);
-        let begin = marker(&session.settings(), &table, EventOp::ResyncBegin);
-        self.running = Some(RunningTask { table, reports, batch: None, waiting_since: None, progress, _task: tasks });
-        position.begin_resync(begin, session.buffer.lock().end_id(), now_micros())
+        self.running =
+            Some(RunningTask { table, reports, batch: None, waiting_since: None, progress, backfill, _task: tasks });
     }
 
     fn postpone(&mut self, position: &mut StreamPosition, error: Option<String>) {
-        if let Some(RunningTask { table, .. }) = self.running.take() {
+        if let Some(RunningTask { table, backfill, .. }) = self.running.take() {
             position.interrupt_snapshot(&table);
-            self.failed_attempts.insert(table, FailedAttempt { retry_at: Instant::now() + RETRY_DELAY, error });
+            if backfill.is_none() {
+                self.failed_attempts.insert(table, FailedAttempt { retry_at: Instant::now() + RETRY_DELAY, error });
+            }
         }
     }
 
@@ -161,6 +199,10 @@ impl SnapshotCoordinator {
 
     pub fn handle_report(&mut self, report: TaskReport, position: &mut StreamPosition) {
         let Some(running) = &mut self.running else { return };
+        // A backfill's failure is none of the capture's.
+        if running.backfill.as_ref().is_some_and(|read| read.forward(&report)) {
+            return self.postpone(position, None);
+        }
         match report {
             TaskReport::Batch(batch) => (running.batch, running.waiting_since) = (Some(*batch), None),
             TaskReport::Waiting(cause, visibility) => {
@@ -178,13 +220,24 @@ impl SnapshotCoordinator {
         }
     }
 
-    /// Returns the events of the next batch, once the stream has reached it and the buffer has room.
-    pub fn next_events(&mut self, position: &mut StreamPosition, session: &Session) -> Option<Vec<Event>> {
-        let running = self.running.as_mut().filter(|running| position.snapshotting() == Some(&running.table))?;
+    /// Returns the next batch, once the stream has reached it and the buffer has room.
+    fn take_due_batch(&mut self, position: &mut StreamPosition, session: &Session) -> Option<Batch> {
+        let running = self.running.as_mut().filter(|running| position.table_being_read() == Some(&running.table))?;
         let batch = running.batch.as_ref()?;
         position.expect_chunk(&batch.visibility, batch.high_watermark);
         let has_room = session.buffer.lock().has_room_for_snapshot();
-        let batch = running.batch.take_if(|batch| has_room && position.has_reached(batch))?;
+        running.batch.take_if(|batch| has_room && position.has_reached(batch))
+    }
+
+    pub fn has_backfill_batch(&self) -> bool {
+        self.running.as_ref().is_some_and(|running| running.backfill.is_some() && running.batch.is_some())
+    }
+
+    /// Returns the events of the next batch of a table's own snapshot, if that is due.
+    pub fn next_events(&mut self, position: &mut StreamPosition, session: &Session) -> Option<Vec<Event>> {
+        position.snapshotting()?;
+        let batch = self.take_due_batch(position, session)?;
+        let running = self.running.as_mut()?;
         let earlier_rows = position.checkpoint.running_snapshot.as_ref().map_or(0, |status| status.rows);
         let rows = batch.reads.len();
         let estimated_rows = batch.estimated_rows;

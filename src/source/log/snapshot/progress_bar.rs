@@ -10,6 +10,14 @@ const REPORT_INTERVAL: Duration = Duration::from_secs(10);
 const BAR: &str = "{msg} {wide_bar} {human_pos}/{human_len} rows, {eta} left";
 const COUNT: &str = "{msg} {human_pos} rows";
 
+/// Shows a bar if there is an estimate, and otherwise only the count.
+pub fn show_progress(bar: &ProgressBar, rows: u64, estimated_rows: Option<u64>) {
+    let style = ProgressStyle::with_template(if estimated_rows.is_some() { BAR } else { COUNT });
+    bar.set_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
+    bar.set_length(estimated_rows.unwrap_or(rows));
+    bar.set_position(rows);
+}
+
 pub struct ProgressReporter {
     table: String,
     bar: ProgressBar,
@@ -30,10 +38,7 @@ impl ProgressReporter {
             tracing::info!(table, estimated_rows, "reading the snapshot of a table");
         }
         let reported_at = self.reported_at.get_or_insert_with(Instant::now);
-        let style = ProgressStyle::with_template(if estimated_rows.is_some() { BAR } else { COUNT });
-        self.bar.set_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
-        self.bar.set_length(estimated_rows.unwrap_or(rows));
-        self.bar.set_position(rows);
+        show_progress(&self.bar, rows, estimated_rows);
         if is_complete {
             self.bar.finish_and_clear();
             tracing::info!(table, rows, "the snapshot of a table is read");

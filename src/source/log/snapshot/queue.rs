@@ -25,6 +25,9 @@ pub struct Snapshot {
     pub progress: Option<SnapshotProgress>,
     /// In microseconds.
     pub requested_at: Option<i64>,
+    /// An operator has asked for it with `log snapshot`, so it sends a relay's rows whatever they show.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_by_operator: bool,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -86,6 +89,16 @@ impl SnapshotQueue {
         self.0.pop_front();
     }
 
+    pub fn attribute_last_to_operator(&mut self) {
+        if let Some(last) = self.0.back_mut() {
+            last.is_by_operator = true;
+        }
+    }
+
+    pub fn keep_only_operators(&mut self) {
+        self.0.retain(|snapshot| snapshot.is_by_operator);
+    }
+
     pub fn clear(&mut self) {
         self.0.clear();
     }
@@ -106,7 +119,7 @@ impl SnapshotQueue {
             let now = jiff::Timestamp::now().as_microsecond();
             let requested_at = Some(replaced.iter().filter_map(|it| it.requested_at).fold(now, i64::min));
             self.0.extend(others);
-            self.0.push_back(Snapshot { kind, progress: None, requested_at });
+            self.0.push_back(Snapshot { kind, progress: None, requested_at, is_by_operator: false });
         }
     }
 

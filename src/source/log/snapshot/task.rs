@@ -12,7 +12,6 @@ use crate::error::{Error, Result};
 use crate::event::{Event, EventOp, LogDetails, Lsn, Position};
 use crate::model::catalog::Column;
 use crate::model::relay::Refusal;
-use crate::model::system_tables::PolledTable;
 use crate::source::log::cascades::{Node, RowReader};
 use crate::source::log::decode::{ChangeContext, TableDecoder};
 use crate::source::log::markers::marker;
@@ -50,6 +49,7 @@ pub struct SnapshotTask {
     /// Set if the task builds a cascade index: the table's node, and the settings that the node was built from.
     pub index: Option<(Arc<Node>, Arc<CaptureSettings>)>,
     pub snapshot: Snapshot,
+    pub is_backfill: bool,
     pub rename_history: RenameHistory,
     pub binlog_position: Option<BinlogPosition>,
     /// The table's changes before this position have been sent, and are not in the overlay.
@@ -130,15 +130,9 @@ impl SnapshotTask {
     async fn check_relayed_rows(&self) -> Result<Option<String>> {
         let settings = self.session.settings();
         let table = settings.model.table_named(&self.table).filter(|_| self.index.is_none());
-        let Some((table, relay)) = table.and_then(|table| Some((table, table.relay.clone()?))) else { return Ok(None) };
-        let rows =
-            PolledTable { table: (**table).clone(), relay, system_schema: settings.model.default_schema.clone() };
-        for check in rows.relay.row_checks() {
-            if let Some(Refusal { message, hint }) = settings.store.check_relay_rows(&rows, &check).await? {
-                return Ok(Some(format!("{message}: {hint}, and send SIGHUP")));
-            }
-        }
-        Ok(None)
+        let Some(table) = table else { return Ok(None) };
+        let refusal = settings.store.check_logged_relay(&settings.model, table).await?;
+        Ok(refusal.map(|Refusal { message, hint }| format!("{message}: {hint}, and send SIGHUP")))
     }
 
     /// Fails with the reason why the table has to stop.
@@ -158,8 +152,9 @@ impl SnapshotTask {
     async fn read(&mut self) -> Result<TaskReport> {
         let Some(mut reader) = self.start().await? else { return Ok(TaskReport::Postponed) };
         let is_resync = matches!(self.snapshot.kind, SnapshotKind::Resync(_));
-        // A resync is meant to send a relay's rows again.
-        if !is_resync && let Some(cause) = self.check_relayed_rows().await? {
+        if !self.snapshot.is_by_operator
+            && let Some(cause) = self.check_relayed_rows().await?
+        {
             return Ok(TaskReport::Stopped(cause));
         }
         let mut limit = FIRST_CHUNK_ROWS;
@@ -210,7 +205,7 @@ impl SnapshotTask {
                 }
                 let is_last = has_ended && rows < limit;
                 // `resync-end` implies that unread rows are gone, so it must also follow their deletes.
-                let high_watermark = reader.high_watermark(is_last && is_resync).await?;
+                let high_watermark = reader.high_watermark(is_last && (is_resync || self.is_backfill)).await?;
                 let mut batches = Vec::from_iter(batches.into_iter().map(|(reads, after)| Batch {
                     end: None,
                     reads,

@@ -78,7 +78,7 @@ async fn rows_from_before_migrate_are_refused_if_their_order_is_unknown(engine: 
 }
 
 #[tokio::test]
-async fn a_binlog_relay_is_refused_only_if_its_first_snapshot_has_no_order() {
+async fn a_binlog_relay_is_refused_only_if_a_snapshot_that_nobody_asked_for_has_no_order() {
     let rows = "INSERT INTO outbox VALUES ('b', 'k', 'T', '1'), ('a', 'k', 'T', '2')";
     let project = logged(Engine::Mysql, &(table("outbox", "") + rows), "outbox { relay: log }").await;
     assert_contains(&project.fail(&["migrate"]), &[UNKNOWN]);
@@ -94,13 +94,21 @@ async fn a_binlog_relay_is_refused_only_if_its_first_snapshot_has_no_order() {
 
     // The binlog still has the rows, in order.
     project.db.run("DELETE FROM outbox").await;
-    let app = project.serve().await;
+    let mut app = project.serve().await;
     assert_eq!(numbers(&app.receiver.await_accepted(2).await), [1, 2]);
     app.db.run("INSERT INTO outbox VALUES ('z', 'k', 'T', '3'), ('y', 'k', 'T', '4')").await;
     assert_eq!(numbers(&app.receiver.await_accepted(2).await), [3, 4]);
     app.succeed(&["log", "snapshot", "outbox"]);
     app.receiver.await_accepted(2).await;
     app.succeed(&["check"]);
+
+    // The snapshot after a reset may have rows that were never sent.
+    app.process.stop("TERM");
+    app.receiver.take_accepted();
+    app.succeed(&["log", "reset"]);
+    assert_contains(&app.fail(&["check"]), &[UNKNOWN]);
+    app.spawn().await_log(UNKNOWN).await;
+    assert_eq!(app.receiver.take_accepted().len(), 0);
 }
 
 /// MariaDB numbers such rows, so there the test erases their numbers to match what MySQL stores.

@@ -5,7 +5,7 @@ use crate::log::logged;
 use crate::support::{Answer, Engine, Project, assert_contains};
 
 on_every_database!(the_applications_own_marker_must_be_named, a_change_of_marker_sends_no_row_again_unasked);
-on_every_log!(a_snapshot_of_rows_that_the_application_has_sent_is_refused);
+on_every_log!(a_snapshot_of_rows_that_the_application_has_sent_is_refused, starting_now_cancels_a_pending_snapshot);
 
 /// A table whose rows 1 and 2 have these values in the column.
 fn table(name: &str, column: &str, definition: &str, [first, second]: [&str; 2]) -> String {
@@ -86,6 +86,14 @@ async fn a_snapshot_of_rows_that_the_application_has_sent_is_refused(engine: Eng
     assert_contains(&project.fail(&["migrate"]), &["`sent` shows that the row `1`"]);
     project.set_rules("outbox { relay: log; relay-done: sent }");
     assert_eq!(numbers(&project.serve().await.receiver.await_accepted(1).await), [2]);
+}
+
+async fn starting_now_cancels_a_pending_snapshot(engine: Engine) {
+    let schema = table("outbox", "sent", "boolean", ["true", "false"]);
+    let project = logged(engine, &schema, "outbox { relay: log; relay-done: sent }").await.migrated();
+    project.db.run("INSERT INTO outbox (payload, sent) VALUES ('3', false)").await;
+    project.set_rules_without_outbox("outbox { relay: log; relay-start: now }");
+    assert_eq!(numbers(&project.serve().await.logged_events().await), [3]);
 }
 
 async fn a_change_of_marker_sends_no_row_again_unasked(engine: Engine) {

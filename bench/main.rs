@@ -10,11 +10,11 @@ use anyhow::{Result, ensure};
 use harness::{Engine, Setup};
 use workloads::{
     aged, any_writer, batch, binlog, brokers, change_sets, console, delivery, drain, erasure, growth, latency, log,
-    outage, queues, reads, sinks, snapshot, writes,
+    outage, queues, reads, search, sinks, snapshot, writes,
 };
 
-const WORKLOADS: &str = "writes batch reads drain webhook nats kafka rabbitmq redis log snapshot latency growth aged \
-    sets faults outage wide instances sinks large console idle journal undo hold find erase";
+const WORKLOADS: &str = "writes batch reads drain webhook nats kafka rabbitmq redis meilisearch opensearch log snapshot latency \
+    growth aged sets faults outage wide instances sinks large console idle journal undo hold find erase";
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
@@ -72,6 +72,8 @@ async fn measure(workload: &str, setup: &Setup) -> Result<()> {
         ("hold", Engine::Postgres) => any_writer::hold_over().await,
         ("find", Engine::Postgres) => any_writer::find().await,
         ("erase", Engine::Postgres) => erasure::measure().await,
+        ("meilisearch", Engine::Postgres) => search::measure("meilisearch").await,
+        ("opensearch", Engine::Postgres) => search::measure("opensearch").await,
         ("idle", Engine::Postgres) => aged::idle(setup).await,
         _ => Ok(()),
     }

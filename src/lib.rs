@@ -13,6 +13,7 @@ mod config;
 mod db;
 mod delivery;
 mod deployment;
+mod documents;
 mod error;
 mod event;
 mod model;

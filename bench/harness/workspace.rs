@@ -53,7 +53,7 @@ impl Workspace {
         command
     }
 
-    fn configure(&self, settings: &str) -> Result<()> {
+    pub fn configure(&self, settings: &str) -> Result<()> {
         let config = format!(
             "database.url = '{}'\nserver.listen = '127.0.0.1:0'\n\
              auth.jwt-secret = '{JWT_SECRET}'\n{settings}",

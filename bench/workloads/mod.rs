@@ -17,6 +17,7 @@ pub mod log;
 pub mod outage;
 pub mod queues;
 pub mod reads;
+pub mod search;
 pub mod sinks;
 pub mod snapshot;
 pub mod writes;

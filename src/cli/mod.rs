@@ -15,6 +15,7 @@ mod sinks;
 mod status;
 mod table;
 mod tail;
+mod verify;
 
 use std::io::{IsTerminal, Write};
 use std::net::SocketAddr;

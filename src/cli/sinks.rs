@@ -1,10 +1,11 @@
-//! `afterword sinks`: lists, pauses, resumes, retries, retires and backfills sinks.
+//! `afterword sinks`: lists, pauses, resumes, retries, retires, backfills and verifies sinks.
 
 use std::path::Path;
 
 use clap::{Args, Subcommand};
 
 use super::backfill::{self, BackfillArgs};
+use super::verify::{self, Verify};
 use super::{ConfigFile, Operating, loading, say, status};
 use crate::admin::{Operator, count_events};
 use crate::problem::without_controls;
@@ -21,6 +22,8 @@ pub struct Sinks {
 enum Action {
     /// Send a table's existing rows to one sink, and wait until it has accepted them
     Backfill(BackfillArgs),
+    /// Compare a search sink's indexes with their tables, and exit with 1 if they differ
+    Verify(Verify),
     #[command(flatten)]
     Control(Control),
 }
@@ -57,6 +60,7 @@ struct Sink {
 pub async fn run(Sinks { action, file }: Sinks) -> anyhow::Result<()> {
     match action {
         Action::Backfill(args) => backfill::run(&file.config, args).await,
+        Action::Verify(args) => verify::run(args, &file.config).await,
         Action::Control(action) => control(&file.config, action).await,
     }
 }

@@ -121,9 +121,14 @@ pub enum Savepoint {
 impl dyn Database + '_ {
     /// Runs a query of a background job or a command, outside any transaction.
     pub async fn read(&self, select: &Select<'_>) -> Result<Vec<Row>> {
+        Ok(self.read_numbered(select).await?.into_iter().map(|(_, row)| row).collect())
+    }
+
+    /// Like `read`, and also says which input each row matches.
+    pub async fn read_numbered(&self, select: &Select<'_>) -> Result<Vec<Numbered>> {
         let mut reading = self.begin(Access::SingleRead, Deadline::distant()).await?;
         let found = reading.select(select).await;
-        Ok(reading.finish(found).await?.into_iter().map(|(_, row)| row).collect())
+        reading.finish(found).await
     }
 
     /// Updates rows of a system table in a transaction of their own. Each of `rows` begins with its primary key.

@@ -12,7 +12,8 @@ use crate::model::system_tables;
 use crate::problem::Problems;
 use crate::rules::Rules;
 use crate::runtime::environment;
-use crate::sink::{self, BuildContext, Builder, Sink};
+use crate::sink::search::SearchSink;
+use crate::sink::{self, BuildContext, Builder, Target};
 
 /// The parsed configuration and rules, which a schema change does not affect.
 pub struct Files {
@@ -20,7 +21,7 @@ pub struct Files {
     pub config: Arc<Config>,
     pub rules: Arc<Rules>,
     /// Keyed by sink name.
-    pub sinks: HashMap<String, Arc<dyn Sink>>,
+    pub sinks: HashMap<String, Target>,
     /// The files were reloaded on SIGHUP, so an operator has confirmed what they expose.
     pub is_reloaded: bool,
     /// A hash of the rules and of the tables and columns that sinks name, which together decide what is guarded.
@@ -36,18 +37,23 @@ impl Files {
         other.config.sinks.iter().any(is_same) && !self.sinks[&sink.name].reads_files()
     }
 
+    pub fn search_sink(&self, name: &str) -> Option<&Arc<SearchSink>> {
+        self.sinks.get(name)?.as_search()
+    }
+
     pub(super) fn read(path: &Path, problems: &mut Problems) -> anyhow::Result<Option<Self>> {
-        let Some((config, rules, builders)) = parse_files(path, problems)? else { return Ok(None) };
+        let Some((mut config, rules, builders)) = parse_files(path, problems)? else { return Ok(None) };
         let type_prefix = &config.dispatch.type_prefix;
         let mut sinks = HashMap::new();
-        for (sink, build) in config.sinks.iter().zip(builders) {
+        for (sink, build) in config.sinks.iter_mut().zip(builders) {
             let built = build(BuildContext { sink, type_prefix, rules: &rules, problems });
+            sink.sink_filter.reads_rows = matches!(built, Some(Target::Search(_)));
             sinks.extend(built.map(|built| (sink.name.clone(), built)));
         }
         if problems.error_count() == 0 {
             warn_of_undelivered_events(&config, &rules, problems);
         }
-        let digest = digest(&config, problems);
+        let digest = digest(&config, &sinks, problems);
         let config = Arc::new(config);
         let rules = Arc::new(rules);
         Ok(Some(Self {
@@ -63,11 +69,13 @@ impl Files {
 }
 
 /// The rules must be the last file in `problems`. They are hashed without secrets, and with other variables expanded.
-fn digest(config: &Config, problems: &Problems) -> i64 {
+fn digest(config: &Config, sinks: &HashMap<String, Target>, problems: &Problems) -> i64 {
     let rules = problems.redacted_last_file();
     let rules = environment::expand(&rules, config.rules.span, &mut Problems::default()).unwrap_or(rules);
     let of_sinks = config.sinks.iter().flat_map(|sink| sink.sink_filter.names().flat_map(|name| [&*sink.name, name]));
-    stable_hash(of_sinks.chain([&*rules]))
+    let search_sinks = config.sinks.iter().filter_map(|sink| sinks.get(&sink.name)?.as_search());
+    let included = search_sinks.flat_map(|sink| &sink.includes).flat_map(|it| it.paths.iter().chain([&it.table]));
+    stable_hash(of_sinks.chain(included.map(|name| &*name.value)).chain([&*rules]))
 }
 
 /// Parses the configuration and the rules, without building the sinks.

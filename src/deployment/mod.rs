@@ -10,10 +10,11 @@ mod lost_guards;
 mod privileges;
 mod relay_rows;
 mod revision;
+mod search;
 mod stalls;
 mod system_tables;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ops::Deref;
 use std::path::Path;
 use std::sync::Arc;
@@ -24,6 +25,7 @@ use anyhow::bail;
 use crate::admin::{Eraser, ErasureRecords};
 use crate::api::caller::{Caller, Context};
 use crate::db::Deadline;
+use crate::documents::{Indexer, RowSources};
 use crate::error::{Code, Error, Result};
 use crate::event::Recipient;
 use crate::model::catalog::Catalog;
@@ -57,7 +59,9 @@ pub struct Deployment {
     /// The system tables in the state database (`state-url`), and that database.
     pub state: Option<(SystemTables, Arc<dyn Store>)>,
     pub sources: Sources,
-    pub undo: Undo,
+    pub undo: Arc<Undo>,
+    /// The search sinks, by name.
+    pub indexers: HashMap<String, Indexer>,
     pub former_outboxes: FormerOutboxes,
     /// The SQL statements that add the captured tables to the PostgreSQL publication.
     pub publication_sql: Vec<String>,
@@ -235,6 +239,12 @@ impl Deployment {
         }
         system_tables.require_epochs(&catalog, problems);
         system_tables.require_stalls(&catalog, problems);
+        if files.sinks.values().any(|sink| sink.as_search().is_some())
+            && !system_tables.require_index_leases(&catalog, problems)
+            && let Some((tables, _, catalog)) = &mut state
+        {
+            tables.require_index_leases(catalog, problems);
+        }
         // With `state-url`, Afterword may have no right to create a first table in the captured database.
         if config.server.graphql && (state.is_none() || !system_tables.is_empty()) {
             system_tables.require_answers(&catalog, config.rules.span, problems);
@@ -336,6 +346,8 @@ impl Deployment {
             subscription.follow_renames(&model, sink);
         }
 
+        let search_plans = search::plan(&files, &model, &subscription, &mut subscriptions, problems);
+
         // Polling does not heed a denial, so a relay that has lost its key or type column must not load.
         for (table, relay) in model.polled_tables().filter(|_| compared.has_lost_a_relay) {
             if let Some(cause) = &table.denial {
@@ -348,7 +360,12 @@ impl Deployment {
         let is_usable = problems.errors().all(|(error, _)| !breaks_a_relay && reason.tolerates(error, are_rules_known));
         let model = Arc::new(model);
         let with_sets = any_log.as_ref().filter(|log| log.has_sets);
-        let undo = Undo { log: with_sets.map(|log| LogUndo::new(log.stores.clone(), database.clone())) };
+        let undo = Arc::new(Undo { log: with_sets.map(|log| LogUndo::new(log.stores.clone(), database.clone())) });
+        let rows =
+            RowSources { model: model.clone(), store: database.clone(), log: any_log.clone(), undo: undo.clone() };
+        let all_tables =
+            [(&system_tables, &database)].into_iter().chain(state.iter().map(|(tables, store)| (tables, store)));
+        let indexers = search::connect(&files, search_plans, &rows, all_tables);
         let sources = Sources {
             polled: EventTable::polled(config, &model, &database),
             any_log,
@@ -376,6 +393,7 @@ impl Deployment {
             state,
             sources,
             undo,
+            indexers,
             former_outboxes,
             publication_sql,
             table_errors,
@@ -390,7 +408,7 @@ impl Deployment {
             model: &self.model,
             database: store.database(),
             store,
-            change_sets: &self.undo,
+            change_sets: &*self.undo,
             admission: self.connections.admission.as_deref(),
             limits: &self.config.limits,
             caller,

@@ -3,10 +3,14 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use reqwest::{Client, Url, redirect};
+use reqwest::{Client, ClientBuilder, Url, redirect};
 
 /// Builds a client for `url` that never follows a redirect and gives up after `timeout`.
 pub fn build(url: &Url, timeout: Duration) -> reqwest::Result<Client> {
+    builder(url, timeout).build()
+}
+
+pub fn builder(url: &Url, timeout: Duration) -> ClientBuilder {
     let mut builder = Client::builder()
         .user_agent(concat!("afterword/", env!("CARGO_PKG_VERSION")))
         .redirect(redirect::Policy::none())
@@ -20,7 +24,7 @@ pub fn build(url: &Url, timeout: Duration) -> reqwest::Result<Client> {
         // Plain HTTP has to work on a machine without root certificates.
         builder = builder.tls_certs_only([]);
     }
-    builder.build()
+    builder
 }
 
 pub fn is_loopback(url: &Url) -> bool {

@@ -10,6 +10,7 @@ mod log;
 mod maintenance;
 mod polled;
 mod reload;
+mod search;
 mod signals;
 mod stalls;
 
@@ -33,6 +34,7 @@ use crate::delivery::InstrumentedSink;
 use crate::deployment::Deployment;
 use crate::runtime::instance::Instance;
 use crate::runtime::metrics::Metrics;
+use crate::sink::Target;
 use crate::source::EventTable;
 use crate::source::log::Health;
 use graphql::Endpoint;
@@ -56,6 +58,7 @@ struct ServerState {
     /// Tells the dispatchers of writes in this process.
     commits: watch::Sender<()>,
     reloads: Mutex<reload::ReloadState>,
+    instance: Arc<Instance>,
     has_started: AtomicBool,
     log_health: watch::Sender<Health>,
     metrics: Metrics,
@@ -95,12 +98,15 @@ impl Generation {
 impl ServerState {
     fn instrumented(&self, deployment: &Deployment, table: &EventTable, sink: &SinkConfig) -> InstrumentedSink {
         let rate_store = deployment.sources.rate_store(table, sink);
-        InstrumentedSink::new(
-            sink,
-            deployment.sinks[&sink.name].clone(),
-            rate_store,
-            self.metrics.sink(&table.name, &sink.name),
-        )
+        let target = match &deployment.sinks[&sink.name] {
+            Target::Events(target) => target.clone(),
+            Target::Search(_) => Arc::new(search::LatestIndexer {
+                name: sink.name.clone(),
+                generations: self.current.subscribe(),
+                instance: self.instance.clone(),
+            }),
+        };
+        InstrumentedSink::new(sink, target, rate_store, self.metrics.sink(&table.name, &sink.name))
     }
 
     fn deployment(&self) -> Arc<Deployment> {
@@ -132,6 +138,7 @@ impl Server {
             reloads: Mutex::new(reload::ReloadState::new(&deployment)),
             current: watch::Sender::new(Generation::new(deployment, &commits, None)?),
             commits,
+            instance: Arc::new(Instance::start()?),
             has_started: AtomicBool::new(false),
             log_health: watch::Sender::default(),
             metrics: Metrics::new(),
@@ -156,11 +163,12 @@ impl Server {
         }
         let serve = |(listener, router, settings)| http::serve(listener, router, settings, stop);
         let http = join_all(listeners.into_iter().map(serve)).map(Ok);
-        let instance = Arc::new(Instance::start()?);
+        let instance = running.instance.clone();
         let background = async {
             tokio::join!(
                 Box::pin(maintenance::run(&running)),
                 reload::run(&running, &signals.reload),
+                Box::pin(search::maintain_indexes(&running)),
                 stalls::publish(&running, &instance)
             )
         };

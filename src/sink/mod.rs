@@ -2,6 +2,7 @@
 //!
 //! Each kind of sink has one entry in `KINDS`, and a file that also parses its own keys of `[sinks.NAME]`.
 
+mod http;
 #[cfg(feature = "kafka")]
 mod kafka;
 mod lines;
@@ -12,6 +13,7 @@ mod pipeline;
 mod rabbitmq;
 #[cfg(feature = "redis")]
 mod redis;
+pub mod search;
 mod signature;
 mod template;
 mod webhook;
@@ -41,6 +43,8 @@ pub const KINDS: &[SinkKind<Builder>] = &[
     ("redis", redis::read_keys),
     #[cfg(not(feature = "redis"))]
     ("redis", |section, _| not_built(section, "Redis")),
+    ("meilisearch", search::read_meilisearch_keys),
+    ("opensearch", search::read_opensearch_keys),
     ("file", lines::read_file_keys),
     ("stdout", lines::read_stdout_keys),
 ];
@@ -58,7 +62,23 @@ pub trait Sink: Send + Sync {
 }
 
 /// Creates the sink once the rules are known. It opens no connection, so that the `check` command can call it.
-pub type Builder = Box<dyn FnOnce(BuildContext) -> Option<Arc<dyn Sink>>>;
+pub type Builder = Box<dyn FnOnce(BuildContext) -> Option<Target>>;
+
+pub enum Target {
+    Events(Arc<dyn Sink>),
+    /// It needs the model and the database to become a `Sink`, which `documents` sees to.
+    Search(Arc<search::SearchSink>),
+}
+
+impl Target {
+    pub fn as_search(&self) -> Option<&Arc<search::SearchSink>> {
+        if let Self::Search(sink) = self { Some(sink) } else { None }
+    }
+
+    pub fn reads_files(&self) -> bool {
+        matches!(self, Self::Events(sink) if sink.reads_files())
+    }
+}
 
 pub struct BuildContext<'a> {
     pub sink: &'a SinkConfig,
@@ -68,7 +88,7 @@ pub struct BuildContext<'a> {
 }
 
 fn builder<S: Sink + 'static>(build: impl FnOnce(BuildContext) -> Option<S> + 'static) -> Option<Builder> {
-    Some(Box::new(|context| Some(Arc::new(build(context)?))))
+    Some(Box::new(|context| Some(Target::Events(Arc::new(build(context)?)))))
 }
 
 /// Stands in for a sink whose client is behind a feature that this build lacks. The feature has the product's name.

@@ -116,7 +116,6 @@ impl Template {
     }
 
     /// Renders a template whose naming is not `is_per_event`.
-    #[allow(dead_code)]
     pub fn render_table(&self, schema: &str, table: &str) -> String {
         self.fill(schema, table, None)
     }

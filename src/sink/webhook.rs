@@ -10,10 +10,10 @@ use reqwest::header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue, RETRY_AF
 use reqwest::{Client, Response, Url};
 use secrecy::{ExposeSecret, SecretString};
 
+use super::http::{self, transport_failure};
 use super::signature::{Signature, Signer};
 use super::{BuildContext, Builder, Capacity, Failure, Outcome, Sink, builder};
 use crate::config::{Section, http_url};
-use crate::error::error_chain;
 use crate::event::{Event, Format};
 use crate::problem::Spanned;
 use crate::runtime::http_client;
@@ -94,16 +94,13 @@ impl Webhook {
             let hint = "give it `secrets = [\"…\"]`, set `webhook-secret` in the rules, or say `signature = \"none\"`";
             problems.error(sink.span, format!("the webhook `{}` has no secret to sign with", sink.name), hint);
         }
-        let client = http_client::build(&config.url, sink.timeout).inspect_err(|error| {
-            let hint = "install the system's root certificates";
-            problems.error(sink.span, format!("no HTTPS client: {}", error_chain(error)), hint);
-        });
+        let client = http::client(http_client::builder(&config.url, sink.timeout), sink, problems);
         let mut headers = config.headers.clone();
         let content_type = sink.format.content_type(config.batch.is_some());
         headers.entry(CONTENT_TYPE).or_insert(HeaderValue::from_static(content_type));
         Some(Self {
             signer: Signer::new(config.signature, secrets, problems),
-            client: client.ok()?,
+            client: client?,
             url: config.url.clone(),
             headers,
             format: sink.format,
@@ -173,16 +170,6 @@ impl Sink for Webhook {
 
     async fn send(&self, events: Vec<Arc<Event>>) -> Outcome {
         Outcome::All(self.post(events).await)
-    }
-}
-
-fn transport_failure(error: reqwest::Error) -> Failure {
-    if error.is_connect() {
-        Failure::down(error_chain(&error.without_url()))
-    } else if error.is_timeout() {
-        Failure::timeout()
-    } else {
-        Failure::reset(error_chain(&error.without_url()))
     }
 }
 

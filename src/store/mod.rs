@@ -8,6 +8,7 @@ mod controls;
 mod deliveries;
 mod dispositions;
 mod epochs;
+mod index_leases;
 mod leases;
 mod log;
 mod log_sets;
@@ -40,6 +41,7 @@ pub use controls::*;
 pub use deliveries::*;
 pub use dispositions::*;
 pub use epochs::*;
+pub use index_leases::*;
 pub use leases::*;
 pub use log::*;
 pub use log_sets::*;
@@ -116,6 +118,8 @@ pub trait Store: Send + Sync {
     fn record_change_set_id(&self, sets: &Table, id: i64);
     /// Without a `schema`, the table of stalls is in the default schema.
     fn stall_store(self: Arc<Self>, schema: Option<&str>, deployment: &str) -> Arc<dyn StallStore>;
+
+    fn index_lease(self: Arc<Self>, leases: &Table, index: i64, definition: i64) -> Arc<dyn IndexLease>;
 
     /// Deletes the rows that were finished before `cutoff`, among the next batch of rows from the id `from` on.
     async fn prune(&self, tables: &SystemTables, kind: Prunable, cutoff: Timestamp, from: i64) -> Result<Pruned>;

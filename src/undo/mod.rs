@@ -39,7 +39,6 @@ mod permissions;
 mod queue;
 mod related;
 pub mod release;
-#[allow(dead_code, reason = "no kind of sink reads rows yet")]
 mod released;
 mod rereads;
 mod revert;
@@ -67,7 +66,6 @@ use sets::ChangeSet;
 use view::DeltaLimit;
 
 pub use log::{LogUndo, Progress};
-#[allow(unused_imports, reason = "no kind of sink reads rows yet")]
 pub use released::{Released, ReleasedRows};
 pub use summary::count_rows;
 

@@ -4,10 +4,10 @@ use std::path::Path;
 
 use rdkafka::Message;
 use rdkafka::mocking::MockCluster;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::kafka::{PARTITIONS, records};
-use crate::support::{Engine, Project, assert_contains};
+use crate::support::{Engine, Project, SEARCH_KEY, SearchEngine, assert_contains};
 
 /// Runs an example, and returns its standard output.
 async fn run(example: &str, variables: &[(&str, &str)]) -> String {
@@ -36,6 +36,20 @@ async fn a_mass_update_by_plain_sql_is_held_and_rejected() {
         events,
         [r#"{"id":1,"status":"paid","note":null}}"#, r#"{"id":2,"status":"placed","note":"ring twice"}}"#]
     );
+}
+
+#[tokio::test]
+async fn orders_with_their_lines_are_searchable() {
+    let engine = SearchEngine::meilisearch("").await;
+    let shown = run("search", &[("SEARCH_URL", &engine.url()), ("SEARCH_KEY", SEARCH_KEY)]).await;
+    let hits =
+        shown.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok()).map(|mut it| it["hits"].take());
+    let [before, after] = &Vec::from_iter(hits)[..] else { panic!("{shown}") };
+    assert_eq!(before[0]["order_lines"].as_array().unwrap().len(), 2);
+    let line = json!({ "id": 1, "order_id": 2, "product": "teapot" });
+    assert_eq!(*after, json!([{ "_id": "2", "id": 2, "customer": "Second", "order_lines": [line] }]));
+    assert_contains(&shown, &["ok: documents 2, differences 0"]);
+    assert!(include_str!("../../examples/search/afterword.toml").lines().count() <= 10);
 }
 
 #[tokio::test]

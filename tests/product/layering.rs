@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use regex::Regex;
 
 /// Each module, with the modules that it may import directly. It may also import whatever those may.
-const LAYERS: [(&str, &[&str]); 19] = [
+const LAYERS: [(&str, &[&str]); 20] = [
     ("error", &[]),
     ("problem", &[]),
     ("value", &["error"]),
@@ -24,7 +24,8 @@ const LAYERS: [(&str, &[&str]); 19] = [
     ("api", &["store"]),
     ("undo", &["api"]),
     ("admin", &["delivery", "undo"]),
-    ("deployment", &["admin"]),
+    ("documents", &["sink", "source", "undo"]),
+    ("deployment", &["admin", "documents"]),
     ("server", &["deployment"]),
     ("cli", &["server"]),
 ];

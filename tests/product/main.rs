@@ -78,6 +78,7 @@ mod nats;
 mod postgres;
 mod privileges;
 mod reconnecting;
+mod search;
 mod sinks;
 mod sqlite;
 mod sqlserver;

@@ -4,6 +4,7 @@ mod change_sets;
 mod document;
 mod filter;
 mod input;
+mod links;
 mod mutation;
 mod names;
 mod operation;
@@ -35,6 +36,7 @@ use names::Names;
 use operation::Operation;
 use plan::RootField;
 
+pub use links::{LinkTarget, Links};
 pub use plan::{Plan, stored_response};
 
 /// In bytes. Introspection parses all variables into a tree, which takes far more memory than their text.
@@ -81,11 +83,15 @@ impl<'a> Request<'a> {
     }
 }
 
+fn names(model: &Model, additions: &Additions) -> Names {
+    let fields = additions.queries.iter().chain(&additions.mutations).map(|(name, _)| *name).collect();
+    Names::new(model, schema::reserved_types(additions), fields)
+}
+
 impl Api {
     pub fn new(model: &Model) -> anyhow::Result<Self> {
         let additions = Additions::for_model(model);
-        let fields = additions.queries.iter().chain(&additions.mutations).map(|(name, _)| *name).collect();
-        let names = Names::new(model, schema::reserved_types(&additions), fields);
+        let names = names(model, &additions);
         let published = schema::published(model, &names, &additions)?;
         let documents = DocumentCache::new(&published);
         Ok(Self { names, implementers: published.implementers_map(), documents, published })

@@ -7,16 +7,17 @@ use crate::model::catalog::Catalog;
 use crate::model::system_tables::change_sets::{DELTAS, REVERSALS, SETS};
 use crate::model::system_tables::erasures::ERASURES;
 use crate::model::system_tables::{
-    ColumnType, DISPOSITIONS, EPOCHS, EVENT_SCHEMAS, FORMAT, LOGS, Location, MissingObject, RELAYS, SCHEMAS, STALLS,
-    SystemTables, TableDefinition,
+    ColumnType, DISPOSITIONS, EPOCHS, EVENT_SCHEMAS, FORMAT, INDEX_LEASES, LOGS, Location, MissingObject, RELAYS,
+    SCHEMAS, STALLS, SystemTables, TableDefinition,
 };
 
 /// The tables that need less than all of `EVERYTHING`.
-const EXCEPTIONS: [(&TableDefinition, &[TablePrivilege]); 10] = [
+const EXCEPTIONS: [(&TableDefinition, &[TablePrivilege]); 11] = [
     (&FORMAT, &[Select]),
     (&SCHEMAS, &[Select, Insert]),
     (&RELAYS, &[Select, Update]),
     (&EPOCHS, &[Select, Insert, Update]),
+    (&INDEX_LEASES, &[Select, Insert, Update]),
     (&LOGS, &[Select, Insert, Update]),
     // MySQL skips an existing row by updating it.
     (&EVENT_SCHEMAS, &[Select, Insert, Update]),

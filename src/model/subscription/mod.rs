@@ -2,6 +2,7 @@
 
 mod index;
 mod names;
+mod rereading;
 mod selector;
 
 use std::borrow::Cow;
@@ -39,6 +40,8 @@ pub struct Subscription {
     /// Precomputed for the model's tables. Any other table is matched against the patterns for each event.
     known: HashMap<String, TableFilter>,
     default_schema: String,
+    /// For a search sink, the tables that have an index.
+    indexed: Option<Vec<String>>,
     /// How tenants are compared for a table that has no tenant column.
     tenant_equality: Equality,
 }

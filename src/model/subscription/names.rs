@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::fmt;
 
 use crate::model::{Model, Table};
-use crate::problem::{ErrorScope, Problems, suggest};
+use crate::problem::{ErrorScope, Problems, Span, suggest};
 use crate::rules::Name;
 
 #[derive(Clone)]
@@ -51,6 +51,11 @@ impl TablePattern {
             report(&pattern.table, pattern.is_wildcard(), format!("there is no table `{typed}`"), hint, problems);
         }
         Some(pattern)
+    }
+
+    pub fn exactly((schema, table): (&str, &str), span: Span) -> Self {
+        let name = |text: &str| Name { text: text.to_owned(), span, is_quoted: true };
+        Self { schema: name(schema), table: name(table), is_exact: true }
     }
 
     fn is_wildcard(&self) -> bool {
@@ -151,10 +156,12 @@ impl ColumnPattern {
     }
 
     /// Returns a pattern for exactly the given table and column, with this pattern's place in the file.
-    pub fn moved_to(&self, (schema, table): (&str, &str), column: &str) -> Self {
-        let name = |text: &str| Name { text: text.to_owned(), span: self.column.span, is_quoted: true };
-        let table = TablePattern { schema: name(schema), table: name(table), is_exact: true };
-        Self { table: Some(table), column: name(column) }
+    pub fn moved_to(&self, table: (&str, &str), column: &str) -> Self {
+        let span = self.column.span;
+        Self {
+            table: Some(TablePattern::exactly(table, span)),
+            column: Name { text: column.to_owned(), span, is_quoted: true },
+        }
     }
 
     /// Returns whether the pattern covers the table in any letter case, as another program may spell it differently.

@@ -7,6 +7,7 @@ pub mod change_sets;
 mod definitions;
 mod epochs;
 pub mod erasures;
+mod index_leases;
 mod log_sets;
 mod stalls;
 mod validation;
@@ -23,6 +24,7 @@ use change_sets::{BY_SET, CLAIMS, ChangeSetTables, DELTAS, OUTBOX_WITH_SETS, REV
 pub use captures::{PolledTable, RelayObject, retry_store_name};
 pub use definitions::*;
 pub use epochs::EPOCHS;
+pub use index_leases::INDEX_LEASES;
 pub use log_sets::{BITMAPS, CONTEXT, HOLDS, LOG_SETS, MARKS};
 pub use stalls::STALLS;
 
@@ -56,6 +58,7 @@ pub struct SystemTables {
     /// The table that stores the schema history.
     pub schemas: Option<Table>,
     pub stalls: Option<Table>,
+    pub index_leases: Option<Table>,
     pub answers: Option<Table>,
     pub erasures: Option<Table>,
     /// These two are the same table, unless the outbox is in another schema than the log's tables.

@@ -46,13 +46,14 @@ impl Sources {
     pub fn backfillable_tables(&self, sink: &str) -> Vec<&Table> {
         let Some(subscription) = self.settings.subscriptions.get(sink) else { return Vec::new() };
         let with_events = self.settings.model.tables.iter().filter(|it| it.events.is_some() && it.relay.is_none());
-        with_events.filter(|table| subscription.may_select_rows_of(table)).collect()
+        with_events
+            .filter(|table| subscription.may_select_rows_of(table) && !subscription.only_includes(table))
+            .collect()
     }
 
     /// For a sink that backfills itself. Requests a backfill of each of the tables, given as `schema.table` with a
     /// fingerprint, unless it has had one with that fingerprint and cannot have missed an event since. A new request
     /// replaces any that is running. If nothing has changed, this costs three small reads for each capture.
-    #[allow(dead_code, reason = "no sink backfills itself yet")]
     pub async fn ensure_backfills(&self, sink: &str, tables: &[(&str, i64)]) -> Result<()> {
         let settings = &self.settings;
         for events in self.event_tables().filter(|events| events.kind != SourceKind::Relay) {

@@ -125,7 +125,6 @@ impl LogFeed {
 impl LogCapture {
     /// Waits until a new read of the database sees the events' changes. The log can be ahead of that, for long under
     /// synchronous replication, and a sink that reads rows would then get no event for the new state.
-    #[allow(dead_code, reason = "no kind of sink reads rows yet")]
     pub async fn await_visible(&self, events: &[Arc<Event>]) -> Result<()> {
         let logged = events.iter().filter_map(|event| event.logged.as_ref());
         let mut commits = Vec::from_iter(logged.filter(|logged| !logged.is_snapshot));

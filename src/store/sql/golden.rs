@@ -255,5 +255,8 @@ fn all_statements<D: Dialect>(render: fn(Query<D>) -> String) -> String {
     show!("store": format_version("app"), started_relays("app"), count_live_leases_by_source("app", ""),
         any_undelivered_event(&outbox), delete_stalls("stalls", 7), insert_stalls("stalls", 7, "", "[]", ttl),
         live_stalls("stalls", ""));
+    let sql = index_leases::IndexLeaseSql::<D>::new("index_leases".into(), 5, 6);
+    show!("index lease", sql: insert_if_missing(), generation(), set_definition(), acquire(owner, ttl), current(),
+        renew(9, ttl), release(9));
     script
 }

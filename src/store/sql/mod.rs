@@ -5,6 +5,7 @@ mod epochs;
 mod events;
 #[cfg(test)]
 mod golden;
+mod index_leases;
 mod retention;
 mod stalls;
 mod statements;
@@ -15,7 +16,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use jiff::Timestamp;
 
-use super::{Epochs, EventStores, LogStores, Prunable, Pruned, SourceTable, StallStore, Store};
+use super::{Epochs, EventStores, IndexLease, LogStores, Prunable, Pruned, SourceTable, StallStore, Store};
 use crate::db::sql::typed::{FromRow, Typed};
 use crate::db::sql::{Driver, Query, SqlDatabase, Workload, quote};
 use crate::db::{Access, Database, Deadline};
@@ -26,7 +27,9 @@ use crate::model::system_tables::{PolledTable, STALLS, SystemTables};
 use crate::value::{Row, Value};
 use epochs::{SqlEpochs, TrackedTable};
 use events::SqlEvents;
+use index_leases::SqlIndexLease;
 use stalls::SqlStallStore;
+use statements::index_leases::IndexLeaseSql;
 use statements::{TableSql, migration};
 
 pub use epochs::LocalStates;
@@ -150,6 +153,11 @@ impl<D: Driver> Store for SqlStore<D> {
     fn stall_store(self: Arc<Self>, schema: Option<&str>, deployment: &str) -> Arc<dyn StallStore> {
         let table = schema.map_or_else(|| quote(STALLS.name), |schema| D::table(schema, STALLS.name));
         Arc::new(SqlStallStore { database: self.database.clone(), table, deployment: deployment.to_owned() })
+    }
+
+    fn index_lease(self: Arc<Self>, leases: &Table, index: i64, definition: i64) -> Arc<dyn IndexLease> {
+        let sql = IndexLeaseSql::new(D::table(&leases.schema, &leases.name), index, definition);
+        Arc::new(SqlIndexLease { database: self.database.clone(), sql })
     }
 
     async fn prune(&self, tables: &SystemTables, kind: Prunable, cutoff: Timestamp, from: i64) -> Result<Pruned> {

@@ -26,7 +26,6 @@ pub enum Contents {
     /// CloudEvents, in the order of their arrival for each key.
     Events(Vec<Value>),
     /// The latest state of each row of `counters`, in any order.
-    #[allow(dead_code)]
     Rows(Vec<Value>),
 }
 

@@ -16,7 +16,6 @@ mod proxy;
 mod queues;
 mod rabbitmq_node;
 mod receiver;
-#[allow(dead_code)]
 mod search_engines;
 mod server;
 pub mod triggers;
@@ -40,7 +39,6 @@ pub use project::{JWT_SECRET, Project, WEBHOOK_SECRET};
 pub use proxy::Proxy;
 pub use queues::{PASSWORD, RabbitMq, Redis, url_with_login};
 pub use receiver::{Answer, Receiver, Request};
-#[allow(unused_imports)]
 pub use search_engines::{SEARCH_KEY, SearchEngine};
 pub use server::Server;
 

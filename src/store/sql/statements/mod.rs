@@ -9,6 +9,7 @@ pub mod admin;
 mod controls;
 pub mod delivery;
 pub mod dispositions;
+pub mod index_leases;
 pub mod leases;
 pub mod log;
 mod log_sets;

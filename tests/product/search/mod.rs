@@ -3,6 +3,7 @@
 mod conformance;
 mod documents;
 mod failures;
+mod holds;
 mod index;
 mod loading;
 mod properties;

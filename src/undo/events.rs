@@ -10,7 +10,7 @@ use crate::api::write::image::{self, Image};
 use crate::api::write::{inheritance, row_json};
 use crate::db::{Filter, Lock, Matching, Select, Sort, Transaction};
 use crate::error::{Code, Error, Result};
-use crate::event::{COMPENSATE, Op};
+use crate::event::{COMPENSATE, EventOp, Op};
 use crate::model::schema_history::ResolvedTable;
 use crate::model::system_tables::change_sets::{claims, deliveries, outbox};
 use crate::model::{KeyFields, Model, Table};
@@ -48,7 +48,12 @@ pub async fn release_held(model: &Model, transaction: &mut dyn Transaction, sets
 /// For a forced rejection, which leaves the events' rows as they are.
 pub async fn suppress_held(context: Context<'_>, transaction: &mut dyn Transaction, sets: &[i64]) -> Result<()> {
     let events = lock_events(context.model, transaction, sets, &is_held(), &rereads::COLUMNS).await?;
-    suppress(context, transaction, &Vec::from_iter(&events)).await
+    // A backfill's `read` shows the row as it stays, and its `resync-end` would delete a row that the sink never got.
+    let (reads, changes): (Vec<_>, Vec<_>) =
+        events.iter().partition(|event| event[outbox::OP].as_text().is_some_and(|op| op == EventOp::Read.as_str()));
+    let reads = Vec::from_iter(reads.iter().map(|event| vec![event[outbox::ID].clone()]));
+    set_state(context.model, transaction, &reads, outbox::PENDING).await?;
+    suppress(context, transaction, &changes).await
 }
 
 async fn suppress(context: Context<'_>, transaction: &mut dyn Transaction, events: &[&Row]) -> Result<()> {

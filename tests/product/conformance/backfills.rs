@@ -30,7 +30,7 @@ use serde_json::Value;
 
 use crate::log::consumer::Consumer;
 use crate::log::{logged, op};
-use crate::support::{Answer, App, Engine, Process, Project, Receiver, assert_contains, eventually};
+use crate::support::{Answer, App, Engine, Instance, Process, Project, Receiver, assert_contains, eventually};
 
 on_outbox_and_log!(
     a_backfill_under_writes_and_a_kill_leaves_one_sink_with_the_table,
@@ -128,6 +128,7 @@ async fn a_backfill_under_writes_and_a_kill_leaves_one_sink_with_the_table(engin
     app.receiver.await_requests(1, |request| request.body.contains(".insert")).await;
 
     app.restart().await;
+    let _second = Instance::start(&app, "second").await;
     copy.accept_all();
     for round in 2..rows / 2 {
         write(&app, is_logged, round, rows).await;

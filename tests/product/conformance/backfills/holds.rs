@@ -5,7 +5,10 @@ use serde_json::json;
 use super::*;
 
 on_outbox_and_log!(a_backfill_waits_for_held_changes_and_never_shows_one_that_is_rejected);
-on_every_database!(an_undo_reaches_a_sink_that_got_the_change_only_from_a_backfill);
+on_every_database!(
+    an_undo_reaches_a_sink_that_got_the_change_only_from_a_backfill,
+    a_row_that_a_forced_rejection_leaves_is_sent
+);
 
 const SCHEMA: &str = "CREATE TABLE items (id integer PRIMARY KEY, n integer, m integer, version integer);
     INSERT INTO items VALUES (1, 0, 0, 1), (2, 0, 0, 1), (3, 0, 0, 1), (4, 0, 0, 1), (5, 0, 0, 1)";
@@ -70,6 +73,23 @@ async fn a_backfill_waits_for_held_changes_and_never_shows_one_that_is_rejected(
     let shows_held = |event: &Value| event["subject"] == "666" || event["data"]["n"] == 666;
     assert_eq!(copy.count(|request| request.events.iter().any(shows_held)), 0);
     assert_eq!(app.receiver.count(|request| request.events.iter().any(is_of_backfill)), 0);
+}
+
+async fn a_row_that_a_forced_rejection_leaves_is_sent(engine: Engine) {
+    let rules = format!("items {{ {EMIT}; {UNDOABLE}; hold-events: until-approved; approver-role: operator }}");
+    let (project, copy) = project(engine, false, SCHEMA, &rules).await;
+    let app = project.serve().await;
+    let set = crate::conformance::undo::write(&app, "items(update: {id: 1, n: 1, version: 1})").await;
+    app.db.run("UPDATE items SET n = 2, version = 9 WHERE id = 1").await;
+    let command = start_backfill(&app, &["copy"]);
+    app.db.await_count("__outbox WHERE state = 'pending_hold'", 2).await;
+    let reject = format!("mutation {{ rejectDeferredChangeSet(changeSetId: {set}, force: true) {{ conflictRows }} }}");
+    let token = App::sign(&json!({ "sub": "olga", "roles": ["operator"] }));
+    assert_eq!(app.with_token(&token, &reject).await.data()["rejectDeferredChangeSet"]["conflictRows"], 1);
+    finish(command).await.unwrap();
+    let mut consumer = Consumer::default();
+    consumer.apply(copy.take_accepted());
+    assert_eq!(consumer.rows("items", &["id", "n"]), ["1|2", "2|0", "3|0", "4|0", "5|0"]);
 }
 
 async fn an_undo_reaches_a_sink_that_got_the_change_only_from_a_backfill(engine: Engine) {

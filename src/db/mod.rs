@@ -6,6 +6,7 @@ mod admission;
 mod certificates;
 mod condition;
 mod expression;
+mod key_order;
 pub mod mysql;
 pub mod postgres;
 mod preemption;
@@ -33,6 +34,7 @@ use crate::value::Row;
 
 pub use admission::{Admission, Target};
 pub use condition::SqlCondition;
+pub use key_order::KeyOrder;
 pub use request::*;
 pub use sqlite::create as create_sqlite;
 

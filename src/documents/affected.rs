@@ -6,7 +6,7 @@ use std::sync::Arc;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
-use super::paging::{KeyScan, Pages};
+use super::paging::{DocumentPages, RowPages};
 use super::plan::{IndexPlan, Link, Node};
 use super::stale::{Stale, StaleSet};
 use super::write::Refused;
@@ -120,17 +120,16 @@ impl Indexer {
         async move {
             let Some((link, rest)) = path.split_last() else {
                 let table = &self.model.tables[root.table];
-                let mut scan = KeyScan::new(table, Some(matching), &[]);
-                while let Some(rows) = scan.next(self.store.database()).await? {
-                    stale.add(rows.iter().filter_map(|(key, _)| Some(Stale::of_row(table, &ids::subject(key)?))))?;
+                let mut pages = RowPages::new(&self.model, table, Some(matching), ids::key_columns(table))?;
+                while let Some(rows) = pages.next(self.store.database()).await? {
+                    stale.add(Stale::of_keys(table, &rows))?;
                 }
                 return Ok(());
             };
             let (outer, inner) = link.columns();
-            let mut scan = KeyScan::new(&self.model.tables[link.node.table], Some(matching), inner);
-            while let Some(rows) = scan.next(self.store.database()).await? {
-                let values =
-                    rows.into_iter().map(|(_, values)| values).filter(|values| !values.iter().any(Value::is_null));
+            let mut pages = RowPages::new(&self.model, &self.model.tables[link.node.table], Some(matching), inner)?;
+            while let Some(rows) = pages.next(self.store.database()).await? {
+                let values = rows.into_iter().filter(|values| !values.iter().any(Value::is_null));
                 let values = Vec::from_iter(HashSet::<Row>::from_iter(values));
                 let matching = if link.is_to_children {
                     Matching::on(outer, &values)
@@ -152,7 +151,7 @@ impl Indexer {
         listing: Listing<'_>,
         stale: &StaleSet,
     ) -> Result<(), Failure> {
-        let mut pages = Pages::new(&*self.sink.engine, listed, listing);
+        let mut pages = DocumentPages::new(&*self.sink.engine, listed, listing);
         while let Some(page) = pages.next().await? {
             stale.add(self.identify(index, page.into_iter().map(|(id, _)| id).collect()).await?)?;
         }
@@ -161,7 +160,7 @@ impl Indexer {
 
     async fn add_documents_without_rows(&self, index: &IndexPlan, stale: &StaleSet) -> Result<(), Failure> {
         let keys_only = Node { table: index.root.table, fields: Vec::new(), links: Vec::new() };
-        let mut pages = Pages::new(&*self.sink.engine, &index.name, Listing::Ids);
+        let mut pages = DocumentPages::new(&*self.sink.engine, &index.name, Listing::Ids);
         while let Some(page) = pages.next().await? {
             let listed = self.identify(index, page.into_iter().map(|(id, _)| id).collect()).await?;
             let mut rest = &listed[..];

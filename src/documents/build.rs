@@ -17,7 +17,7 @@ use crate::model::{Field, Model, Table};
 use crate::sink::search::{Document, Refusal};
 use crate::undo::Released;
 use crate::value::json::{self, ObjectWriter, write_list};
-use crate::value::{Row, Value, pick, row_size};
+use crate::value::{Row, Value, pick, row_size, widen};
 
 /// The most bytes that several documents may take together, as rows and again as JSON.
 const BATCH_BYTES: usize = 8 << 20;
@@ -191,20 +191,11 @@ impl Indexer {
         write_fields(&mut object, readable_fields(table), row);
         object.close();
         let aggregate = table.aggregate.as_str().into();
-        let mut event = Arc::new(Event {
-            aggregate,
-            op: EventOp::Read,
-            tenant: tenant_of(table, row),
-            payload,
-            ..Event::default()
-        });
+        let mut event =
+            Arc::new(Event { aggregate, op: EventOp::Read, tenant: table.tenant_in(row), payload, ..Event::default() });
         let is_selected = self.selection.admit(&mut event);
         event.send_error.clone().map_or(Ok(is_selected), Err)
     }
-}
-
-fn tenant_of(table: &Table, row: &Row) -> Option<String> {
-    Some(table.tenant_equality()?.canonical(&row[table.tenant?].as_text()?).into_owned())
 }
 
 fn needed_columns(table: &Table, node: &Node) -> Vec<usize> {
@@ -244,10 +235,7 @@ impl Reader<'_> {
         let bytes = found.iter().map(|(_, row)| row_size(row) + row_overhead(table)).sum();
         self.budget = self.budget.checked_sub(bytes).ok_or(Stop::TooLarge)?;
         for (_, row) in found.iter_mut().filter(|_| columns.len() < table.columns.len()) {
-            let values = std::mem::replace(row, vec![Value::Null; table.columns.len()]);
-            for (&column, value) in columns.iter().zip(values) {
-                row[column] = value;
-            }
+            *row = widen(std::mem::take(row), columns, table.columns.len());
         }
         found.retain(|(_, row)| !table.guards.is_soft_deleted(row));
         Ok(found)
@@ -315,9 +303,9 @@ impl Renderer<'_> {
         write_fields(&mut object, &node.fields, row);
         for (link, (linked, ranges)) in node.links.iter().zip(&rows.linked) {
             let table = &self.model.tables[link.node.table];
-            let tenant = owner.filter(|_| table.tenant.is_some()).map(|(table, row)| tenant_of(table, row));
+            let tenant = owner.filter(|_| table.tenant.is_some()).map(|(table, row)| table.tenant_in(row));
             let is_own =
-                |&at: &usize| tenant.as_ref().is_none_or(|tenant| *tenant == tenant_of(table, &linked.rows[at]));
+                |&at: &usize| tenant.as_ref().is_none_or(|tenant| *tenant == table.tenant_in(&linked.rows[at]));
             let positions = Vec::from_iter(ranges[position].clone().filter(is_own));
             let mut embed = |out: &mut String, at: usize| {
                 if out.len() <= self.budget {

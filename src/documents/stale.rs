@@ -8,6 +8,7 @@ use rusqlite::Connection;
 use super::{MAX_BATCH, ids};
 use crate::model::Table;
 use crate::sink::Failure;
+use crate::value::Row;
 
 const SCHEMA: &str = "
     PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; PRAGMA cache_size = -4096; PRAGMA temp_store = FILE; BEGIN;
@@ -24,6 +25,10 @@ pub struct Stale {
 impl Stale {
     pub fn of_row(table: &Table, subject: &str) -> Self {
         Self { id: ids::document_id(table, subject), subject: Some(subject.to_owned()) }
+    }
+
+    pub fn of_keys(table: &Table, keys: &[Row]) -> impl Iterator<Item = Self> {
+        keys.iter().filter_map(|key| Some(Self::of_row(table, &ids::subject(key)?)))
     }
 }
 

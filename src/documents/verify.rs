@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use super::paging::{KeyScan, Pages};
+use super::paging::{DocumentPages, RowPages};
 use super::plan::IndexPlan;
 use super::stale::{Stale, StaleSet};
 use super::{Indexer, ids};
@@ -118,7 +118,7 @@ impl Indexer {
     async fn compare_index(&self, seen: &StaleSet, collector: &mut Collector<'_>) -> Result<usize, Failure> {
         let index = collector.index;
         let mut count = 0;
-        let mut pages = Pages::new(&*self.sink.engine, &index.name, Listing::Documents);
+        let mut pages = DocumentPages::new(&*self.sink.engine, &index.name, Listing::Documents);
         while let Some(page) = pages.next().await? {
             count += page.len();
             let listed = seen.add(self.identify(index, page.iter().map(|(id, _)| id.clone()).collect()).await?)?;
@@ -131,10 +131,9 @@ impl Indexer {
 
     async fn find_missing(&self, seen: &StaleSet, collector: &mut Collector<'_>) -> Result<(), Failure> {
         let table = &self.model.tables[collector.index.root.table];
-        let mut scan = KeyScan::new(table, None, &[]);
-        while let Some(rows) = scan.next(self.store.database()).await? {
-            let unseen =
-                seen.add(rows.iter().filter_map(|(key, _)| Some(Stale::of_row(table, &ids::subject(key)?))))?;
+        let mut pages = RowPages::new(&self.model, table, None, ids::key_columns(table))?;
+        while let Some(rows) = pages.next(self.store.database()).await? {
+            let unseen = seen.add(Stale::of_keys(table, &rows))?;
             collector.add(self.compare(collector.index, &unseen, HashMap::new()).await?)?;
         }
         Ok(())

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::Indexer;
 use super::build::Built;
-use super::paging::Pages;
+use super::paging::DocumentPages;
 use super::plan::IndexPlan;
 use super::stale::{Stale, StaleSet};
 use crate::error::excerpt;
@@ -108,7 +108,7 @@ impl Indexer {
         let ids = BTreeSet::from_iter(batch.iter().map(|it| &it.id).chain(built.documents.iter().map(|it| &it.id)));
         let ids = Vec::from_iter(ids.into_iter().cloned());
         let mut listed = HashMap::new();
-        let mut pages = Pages::new(&*self.sink.engine, include_index, Listing::EntriesOf(&ids));
+        let mut pages = DocumentPages::new(&*self.sink.engine, include_index, Listing::EntriesOf(&ids));
         while let Some(page) = pages.next().await? {
             for (id, json) in page {
                 let Entry { rows } = json.and_then(|json| serde_json::from_str(json.get()).ok()).unwrap_or_default();

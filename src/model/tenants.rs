@@ -8,7 +8,7 @@ use super::settings::Settings;
 use super::{ForeignKey, Model, Table, TableId, names};
 use crate::problem::{ErrorScope, Problems, Span, quoted};
 use crate::rules::{Name, TenantFilter};
-use crate::value::Equality;
+use crate::value::{Equality, Value};
 
 /// A foreign key to the parent row that decides a row's tenant.
 #[derive(Clone)]
@@ -60,6 +60,11 @@ impl Table {
     /// Returns whether the database would allow deleting a row from which other rows still take their tenant.
     pub fn may_leave_orphans(&self) -> bool {
         self.orphan_keys.iter().any(|(_, enforcement)| *enforcement == Enforcement::Partial)
+    }
+
+    /// Returns the canonical form of the value in the row's own tenant column.
+    pub fn tenant_in(&self, row: &[Value]) -> Option<String> {
+        Some(self.tenant_equality()?.canonical(&row[self.tenant?].as_text()?).into_owned())
     }
 
     /// Returns how the tenants of the table's events are compared, if it has a tenant column.

@@ -188,6 +188,15 @@ pub fn row_size(row: &Row) -> usize {
     row.iter().map(Value::heap_size).sum()
 }
 
+/// Reverses `pick`, for a table of `width` columns. The others are NULL.
+pub fn widen(values: Row, columns: &[usize], width: usize) -> Row {
+    let mut row = vec![Value::Null; width];
+    for (&column, value) in columns.iter().zip(values) {
+        row[column] = value;
+    }
+    row
+}
+
 /// Returns the values of `row` at the positions in `columns`.
 pub fn pick(row: &[Value], columns: &[usize]) -> Row {
     columns.iter().map(|&column| row[column].clone()).collect()

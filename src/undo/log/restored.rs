@@ -56,10 +56,6 @@ impl LogUndo {
     }
 }
 
-fn tenant_of(table: &Table, row: &Row) -> Option<String> {
-    Some(table.tenant_equality()?.canonical(&row[table.tenant?].as_text()?).into_owned())
-}
-
 /// Returns the row without its events. If its table has none, its key and its payload are empty.
 fn describe(contents: &Contents, row: &ChangedRow, subject: &str, now: Option<&Row>) -> Result<RestoredRow> {
     let table = row.table;
@@ -67,7 +63,7 @@ fn describe(contents: &Contents, row: &ChangedRow, subject: &str, now: Option<&R
     let earlier = row.stored.as_ref();
     let both = earlier.zip(now);
     let has_changed_existence = earlier.filter(is_live).is_some() != now.filter(is_live).is_some();
-    let has_changed_tenant = both.is_some_and(|(earlier, now)| tenant_of(table, earlier) != tenant_of(table, now));
+    let has_changed_tenant = both.is_some_and(|(earlier, now)| table.tenant_in(earlier) != table.tenant_in(now));
     let payload = |row_now: Option<&Row>| {
         let is_new = has_changed_existence || has_changed_tenant;
         let payload = table.events.as_ref().map(|_| build_payload(table, contents, row, row_now, is_new));
@@ -90,7 +86,7 @@ fn describe(contents: &Contents, row: &ChangedRow, subject: &str, now: Option<&R
         events: Vec::new(),
         key: payload(None)?,
         payload: now.filter(is_live).map(|now| payload(Some(now))).transpose()?,
-        tenant: now.or(earlier).and_then(|row| tenant_of(table, row)),
+        tenant: now.or(earlier).and_then(|row| table.tenant_in(row)),
         fields: shown.filter(|field| is_restored(field.column)).map(|field| field.name.clone()).collect(),
         has_changed_existence,
         has_changed_tenant,

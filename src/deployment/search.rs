@@ -5,13 +5,18 @@ use std::sync::Arc;
 
 use super::Files;
 use crate::config::SinkConfig;
-use crate::documents::{Indexer, RowSources, SinkPlan};
+use crate::documents::{Indexer, Planner, RowSources, SinkPlan};
 use crate::event::stable_hash;
 use crate::model::Model;
 use crate::model::subscription::Subscription;
 use crate::model::system_tables::SystemTables;
 use crate::problem::{ErrorScope, Problems};
 use crate::store::Store;
+
+/// After a schema change, such an error stops the sink and denies no table.
+fn this_sink_only() -> ErrorScope {
+    ErrorScope::Tables(Vec::new())
+}
 
 /// `subscriptions` has one for each sink, in the order of the configuration.
 pub fn plan<'a>(
@@ -25,14 +30,18 @@ pub fn plan<'a>(
     let mut writers = HashMap::new();
     for (config, subscription) in files.config.sinks.iter().zip(subscriptions) {
         let Some(sink) = files.search_sink(&config.name) else { continue };
-        let mut plan = SinkPlan::new(model, (config, sink), root, subscription, problems);
+        let publication = &files.config.log.publication;
+        let (mut plan, widened) = problems.scoped(this_sink_only, |problems| {
+            SinkPlan::new(Planner { model, config, sink, subscription, root_subscription: root, publication, problems })
+        });
+        *subscription = widened;
         let is_taken = |index: &&str| writers.insert((&sink.server, (*index).to_owned()), &config.name).is_some();
         // Each table's sink would delete the other's documents.
         let shared = Vec::from_iter(plan.index_names().filter(is_taken).map(str::to_owned));
         for index in shared {
             let message = format!("the index `{index}` would have the rows of more than one table or sink");
             let hint = "give each its own, with `{schema}` and `{table}` in `index`";
-            problems.scoped(|| ErrorScope::Tables(Vec::new()), |problems| problems.error(config.span, &message, hint));
+            problems.scoped(this_sink_only, |problems| problems.error(config.span, &message, hint));
             plan.stop(message);
         }
         plans.push((config, plan));

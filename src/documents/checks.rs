@@ -1,9 +1,11 @@
 //! Refuses, at load, the documents that could go stale or could show what they must not.
 
+use super::ids;
 use super::plan::{Link, Node, Planner};
 use crate::event::Op;
 use crate::model::Table;
 use crate::sink::search::ID_FIELD;
+use crate::value::Kind;
 
 /// A message and a hint.
 type Mistake = (String, &'static str);
@@ -11,8 +13,11 @@ type Mistake = (String, &'static str);
 pub fn check_documents(planner: &mut Planner, root: &Node) {
     let table = &planner.model.tables[root.table];
     let mut mistakes = Vec::from_iter(check_selection(planner, table).err());
-    if root.fields.iter().any(|field| field.name == ID_FIELD) {
-        let message = format!("`{}` has a field `{ID_FIELD}`, which the engine needs for ids", table.aggregate);
+    let fields = root.field_kinds(planner.model);
+    let paths = Vec::from_iter(fields.iter().map(|(path, _)| &**path));
+    for path in paths.iter().filter(|path| **path == ID_FIELD || !planner.sink.engine.takes_field(path, &paths)) {
+        let message =
+            format!("the documents of `{}` have a field `{path}`, which the engine cannot take", table.aggregate);
         mistakes.push((message, "rename it in `event-fields`, or `redact` it"));
     }
     check_links(planner, root, false, &mut mistakes);
@@ -68,6 +73,16 @@ fn check_table(planner: &Planner, table: &Table, has_includes: bool) -> Result<(
         table.has_row_security,
         format!("row security may hide rows of `{name}` from Afterword"),
         "give its role BYPASSRLS, or exempt it from the policy",
+    )?;
+    refuse_if(
+        table.logged().is_some() && table.partial_publications.iter().any(|it| it == planner.publication),
+        format!("the publication has only some rows or columns of `{name}`, and a search sink reads the table itself"),
+        "publish all of it, and use the sink's `filter` and `redact`",
+    )?;
+    refuse_if(
+        table.columns_at(ids::key_columns(table)).iter().any(|it| matches!(it.kind, Kind::Json | Kind::Array(_))),
+        format!("the key of `{name}` has JSON or an array, by which its rows cannot be found again"),
+        "leave the table out of this sink",
     )?;
     refuse_if(
         has_includes && planner.model.may_hold(table),

@@ -37,11 +37,13 @@ pub fn keys_of(table: &Table, subject: &str, is_loosely_typed: bool) -> Vec<Row>
     for (&column, text) in columns.iter().zip(&texts) {
         let kind = &table.columns[column].kind;
         let input = match kind {
-            Kind::Json | Kind::Array(_) | Kind::Untyped => LazyJson::parse(text, crate::value::json::MAX_DEPTH).ok(),
+            Kind::Untyped => LazyJson::parse(text, 0).ok(),
             _ => Some(LazyJson::String(text.into())),
         };
         let typed = input.and_then(|input| Value::from_input(&input, kind).ok());
-        let may_be_text = *kind == Kind::Untyped || typed.is_none() && is_loosely_typed;
+        // MySQL can store dates that do not exist.
+        let is_temporal = matches!(kind, Kind::Date | Kind::Time | Kind::Timestamp | Kind::TimestampTz);
+        let may_be_text = *kind == Kind::Untyped || typed.is_none() && (is_loosely_typed || is_temporal);
         let values = Vec::from_iter(typed.into_iter().chain(may_be_text.then(|| Value::text(&**text))));
         let extended =
             keys.iter().flat_map(|key| values.iter().map(|value| [key, std::slice::from_ref(value)].concat()));

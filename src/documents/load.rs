@@ -6,11 +6,9 @@ use std::time::Duration;
 use super::lease::Lease;
 use super::plan::{IndexPlan, Planner};
 use super::{Indexer, MAX_BATCH};
-use crate::config::SinkConfig;
 use crate::event::stable_hash;
 use crate::model::Model;
 use crate::model::subscription::Subscription;
-use crate::problem::{ErrorScope, Problems};
 use crate::sink::search::SearchSink;
 use crate::source::log::LogCapture;
 use crate::store::{IndexLease, Store};
@@ -32,25 +30,16 @@ pub struct RowSources {
 }
 
 impl SinkPlan {
-    /// Also replaces the sink's `subscription` by one to the events that its documents depend on.
-    pub fn new(
-        model: &Model,
-        (config, sink): (&SinkConfig, &Arc<SearchSink>),
-        root_subscription: &Subscription,
-        subscription: &mut Subscription,
-        problems: &mut Problems,
-    ) -> Self {
-        let earlier_errors = problems.error_count();
-        // After a schema change, such an error stops this sink and denies no table.
-        let indexes = problems.scoped(
-            || ErrorScope::Tables(Vec::new()),
-            |problems| Planner { model, config, sink, subscription, root_subscription, problems }.indexes(),
-        );
+    /// Returns the plan, and the subscription to the events that its documents depend on.
+    pub fn new(mut planner: Planner) -> (Self, Subscription) {
+        let Planner { model, config, sink, subscription, root_subscription, .. } = planner;
+        let earlier_errors = planner.problems.error_count();
+        let indexes = planner.indexes();
         let nodes = indexes.iter().flat_map(|index| index.root.descendants());
         let mut tables = Vec::from_iter(nodes.map(|node| &model.tables[node.table]));
         let indexed = Vec::from_iter(indexes.iter().map(|index| &model.tables[index.root.table]));
 
-        let error = problems.errors().nth(earlier_errors).map(|(_, error)| error);
+        let error = planner.problems.errors().nth(earlier_errors).map(|(_, error)| error);
         let denial =
             tables.iter().find_map(|it| Some(format!("`{}` is denied: {}", it.aggregate, it.denial.as_ref()?)));
         let mut names = config.sink_filter.tables.iter().flatten().filter_map(|path| path.last());
@@ -65,8 +54,7 @@ impl SinkPlan {
                 .collect();
         }
         let widened = subscription.for_documents(&tables, &indexed, config.span);
-        let selection = std::mem::replace(subscription, widened);
-        Self { sink: sink.clone(), indexes: cause.map_or(Ok(indexes), Err), selection }
+        (Self { sink: sink.clone(), indexes: cause.map_or(Ok(indexes), Err), selection: subscription.clone() }, widened)
     }
 
     pub fn stop(&mut self, cause: String) {

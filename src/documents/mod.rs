@@ -49,6 +49,7 @@ use plan::IndexPlan;
 use stale::Stale;
 
 pub use load::{RowSources, SinkPlan};
+pub use plan::Planner;
 pub use verify::{Difference, Finding, Verified};
 
 /// The most documents that are built and written together.
@@ -95,18 +96,22 @@ impl Indexer {
     /// Creates the indexes that are missing. Returns each indexed table, with a hash that changes whenever its index
     /// needs a backfill.
     pub async fn prepare(&self) -> Result<Vec<(&Table, i64)>, Failure> {
-        let engine = &self.sink.engine;
         let mut fingerprints = Vec::new();
         for index @ IndexPlan { name, include_index, root } in self.indexes()? {
             let mut parts = vec![self.lease(index).generation().await?.to_string()];
-            parts.push(engine.prepare(name, Contents::Documents(&root.field_kinds(&self.model))).await?);
+            parts.push(self.prepare_index(name, Contents::Documents(&root.field_kinds(&self.model))).await?);
             if let Some(name) = include_index {
-                parts.push(engine.prepare(name, Contents::Includes).await?);
+                parts.push(self.prepare_index(name, Contents::Includes).await?);
             }
             fingerprints.push((&self.model.tables[root.table], stable_hash(parts.iter().map(String::as_str))));
         }
         self.is_prepared.store(true, Ordering::Relaxed);
         Ok(fingerprints)
+    }
+
+    async fn prepare_index(&self, name: &str, contents: Contents<'_>) -> Result<String, Failure> {
+        let prepared = self.sink.engine.prepare(name, contents).await;
+        prepared.map_err(|failure| Failure::down(format!("cannot open the index `{name}`: {}", failure.cause)))
     }
 
     pub async fn send(&self, events: &[Arc<Event>], instance: &Instance) -> Outcome {

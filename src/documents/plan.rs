@@ -1,6 +1,7 @@
 //! What a search sink's documents consist of, checked against the model at load. No I/O.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use super::{checks, ids};
 use crate::api::graphql::{LinkTarget, Links};
@@ -106,6 +107,8 @@ impl Node {
         for link in &self.links {
             parts.extend([link.name.clone(), link.node.digest(model).to_string()]);
             parts.extend(link.columns().0.iter().map(column));
+            let inner = model.tables[link.node.table].columns_at(link.columns().1);
+            parts.extend(inner.iter().map(|it| format!("{} {:?} {}", it.name, it.number, link.is_to_children)));
         }
         stable_hash(parts.iter().map(String::as_str))
     }
@@ -117,19 +120,29 @@ pub fn readable_fields(table: &Table) -> impl Iterator<Item = &Field> {
     fields.filter(|field| !table.guards.encrypted.contains_key(&field.column))
 }
 
+/// Spells other characters by their code points, so that tables in another script get indexes of their own.
+fn in_ascii(name: &str) -> String {
+    let spell = |character: char| {
+        if character.is_ascii() { character.to_string() } else { format!("u{:04x}", u32::from(character)) }
+    };
+    name.chars().map(spell).collect()
+}
+
 pub struct Planner<'a> {
     pub model: &'a Model,
     pub config: &'a SinkConfig,
-    pub sink: &'a SearchSink,
+    pub sink: &'a Arc<SearchSink>,
     /// The sink's subscription, which selects the indexed tables and their rows.
     pub subscription: &'a Subscription,
     /// The subscription of the rules' `:root`, which also limits what may be included.
     pub root_subscription: &'a Subscription,
+    /// The publication that the log capture reads.
+    pub publication: &'a str,
     pub problems: &'a mut Problems,
 }
 
 impl<'a> Planner<'a> {
-    pub fn indexes(&mut self) -> Vec<IndexPlan> {
+    pub(super) fn indexes(&mut self) -> Vec<IndexPlan> {
         let model = self.model;
         let mut roots = Vec::from_iter(self.indexed_tables().map(|table| Node::new(table, self.subscription)));
         let links = (!self.sink.includes.is_empty()).then(|| Links::new(model));
@@ -199,7 +212,7 @@ impl<'a> Planner<'a> {
     fn name_index(&mut self, root: Node) -> Option<IndexPlan> {
         let table = &self.model.tables[root.table];
         let engine = &self.sink.engine;
-        let wanted = self.sink.index.render_table(&table.schema, &table.name);
+        let wanted = self.sink.index.render_table(&in_ascii(&table.schema), &in_ascii(&table.name));
         let named = engine.index_name(&wanted).and_then(|name| {
             let include_index =
                 (!root.links.is_empty()).then(|| engine.index_name(&format!("{INCLUDE_INDEX_PREFIX}{name}")));

@@ -18,7 +18,7 @@ use crate::sink::search::{Changes, Document, Listing, ROWS_FIELD, Refusal};
 /// The hashes of the rows in one document.
 type Embedded = BTreeSet<String>;
 
-/// A document that could not be written. The index keeps any earlier state of it.
+/// A document that could not be written.
 pub struct Refused {
     pub id: String,
     pub subject: Option<String>,
@@ -76,6 +76,9 @@ impl Indexer {
         }
         let changes = Changes { documents: &built.documents, deleted: &built.absent };
         let refusals = self.sink.engine.write(&index.name, version, changes).await?;
+        // An earlier state could show what has since been hidden, deleted or given to another tenant.
+        let deleted = &Vec::from_iter(refusals.iter().chain(&built.refusals).map(|refusal| refusal.id.clone()));
+        self.sink.engine.write(&index.name, version, Changes { documents: &[], deleted }).await?;
         if let Some(name) = &index.include_index {
             self.trim_entries(name, &built, &refusals, &listed, version).await?;
         }

@@ -38,6 +38,8 @@ pub struct Table {
     pub inherits: Vec<usize>,
     /// The object ids of the table's partitions, at any depth.
     pub partitions: Vec<i64>,
+    /// On PostgreSQL, the publications that have only some of the table's rows or columns.
+    pub partial_publications: Vec<String>,
     pub is_view: bool,
     pub row_origin: RowOrigin,
     pub columns: Vec<Column>,

@@ -148,7 +148,7 @@ const INITIAL_VALUES: &str = "
 /// Computes each table's fingerprint; the caller appends a condition on `c`. Foreign keys that reference the table are
 /// covered through the internal triggers that they put on it.
 pub const FINGERPRINTS: &str = "
-    SELECT c.oid::int8, (hashtext(concat_ws('.', c.relnamespace, c.relname, c.relhasrules))
+    SELECT c.oid::int8, (hashtext(concat_ws('.', c.relnamespace, c.relname, c.relhasrules, row_security_active(c.oid)))
       + (SELECT coalesce(sum(xmin::text::int8), 0) FROM (
         SELECT xmin FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0
         UNION ALL SELECT xmin FROM pg_trigger WHERE tgrelid = c.oid
@@ -157,7 +157,14 @@ pub const FINGERPRINTS: &str = "
         UNION ALL SELECT xmin FROM pg_inherits WHERE inhparent = c.oid AND c.relkind = 'r') AS versions))::int8
     FROM pg_class c WHERE ";
 
-/// A schema change gives a catalog row a new `xmin`, while ANALYZE and VACUUM do not.
+/// Selects each table with a publication that has a row filter or a column list for it. Servers before 15 have neither.
+const PARTIAL_PUBLICATIONS: &str = "
+    SELECT coalesce(pg_partition_root(prrelid)::oid, prrelid), pubname::text
+    FROM pg_publication_rel r JOIN pg_publication p ON p.oid = prpubid
+    WHERE coalesce(to_jsonb(r) ->> 'prqual', to_jsonb(r) ->> 'prattrs') IS NOT NULL ORDER BY 2";
+
+/// A schema change gives a catalog row a new `xmin`, while ANALYZE and VACUUM do not. A table counts once more while its
+/// row security applies to the role, which BYPASSRLS changes.
 pub const SCHEMA_VERSION: &str = "
     WITH tables AS (SELECT oid, xmin FROM pg_class WHERE oid >= 16384 AND relpersistence <> 't')
     SELECT (count(*) + sum(xmin::text::int8))::int8 FROM (
@@ -170,6 +177,7 @@ pub const SCHEMA_VERSION: &str = "
       UNION ALL SELECT xmin FROM pg_sequence WHERE seqrelid IN (SELECT oid FROM tables)
       UNION ALL SELECT xmin FROM pg_type WHERE oid >= 16384 AND typrelid = 0 AND typelem = 0
       UNION ALL SELECT xmin FROM pg_enum
+      UNION ALL SELECT xmin FROM pg_class WHERE relrowsecurity AND row_security_active(oid)
       UNION ALL SELECT xmin FROM pg_publication_rel
       UNION ALL SELECT xmin FROM pg_namespace WHERE nspname !~ '^pg_'
       UNION ALL SELECT xmin FROM pg_auth_members) AS versions";
@@ -225,6 +233,9 @@ pub async fn read(session: &mut Session) -> Result<Catalog> {
             table.fingerprint.columns = row.get(1);
         }
     }
+    builder.update_tables(&session.raw_rows(PARTIAL_PUBLICATIONS).await?, |table, row| {
+        table.partial_publications.push(row.get(1))
+    });
     builder.update_tables(&session.raw_rows(CACHED_IDS).await?, |table, _| table.generated_ids = GeneratedIds::Cached);
     Ok(Catalog {
         engine: "postgresql",

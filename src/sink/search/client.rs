@@ -110,8 +110,8 @@ impl Answer {
     pub fn parse<'a, T: Deserialize<'a>>(&'a self, explain: fn(&[u8]) -> Option<String>) -> Result<T, Failure> {
         let status = self.status;
         if !status.is_success() {
-            let reason = explain(&self.body).map(|reason| format!(": {reason}")).unwrap_or_default();
-            return Err(Failure::down(format!("HTTP {status}{reason}")));
+            let reason = explain(&self.body).unwrap_or_else(|| "is the sink's `url` that of the engine?".into());
+            return Err(Failure::down(format!("HTTP {status}: {reason}")));
         }
         serde_json::from_slice(&self.body)
             .map_err(|_| Failure::down("the server at `url` does not answer as the sink's `type` would"))
@@ -120,7 +120,7 @@ impl Answer {
 
 /// Returns an engine's code and its message, up to where that may begin to quote a document's values.
 pub fn reason(code: &str, message: &str) -> String {
-    let end = ["'", "\"", ": ", " got ", " found "].iter().filter_map(|start| message.find(start)).min();
+    let end = [" '", "['", "\"", ": ", " got ", " found "].iter().filter_map(|start| message.find(start)).min();
     let message = String::from_iter(message[..end.unwrap_or(message.len())].chars().take(MAX_REASON_CHARS));
     format!("{code}: {}", message.trim_end())
 }

@@ -6,6 +6,7 @@
 use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
+use futures_util::future::join_all;
 use reqwest::{Method, StatusCode};
 use serde::Deserialize;
 use serde_json::json;
@@ -18,6 +19,8 @@ use crate::sink::Failure;
 const MAX_NAME_BYTES: usize = 400;
 const IDS_PER_PAGE: usize = 10_000;
 const DOCUMENTS_PER_PAGE: usize = 500;
+/// Into how many parts a refused request is split, and how many of those are sent at once.
+const SPLIT: usize = 32;
 const MIN_POLL: Duration = Duration::from_millis(2);
 const MAX_POLL: Duration = Duration::from_millis(500);
 
@@ -131,7 +134,7 @@ impl Engine for Meilisearch {
         let Index { created_at, primary_key } = answer.parse(explain)?;
         if let Some(key) = primary_key.filter(|key| key != ID_FIELD) {
             return Err(Failure::down(format!(
-                "the primary key of the index `{index}` is `{key}`, and must be `{ID_FIELD}`: name a new `index`"
+                "its primary key is `{key}`, and must be `{ID_FIELD}`: name a new `index`"
             )));
         }
         if let Contents::Includes = contents {
@@ -153,11 +156,15 @@ impl Engine for Meilisearch {
         }
         let mut refusals = Vec::new();
         let mut parts = Vec::from_iter(Some(changes.documents).filter(|all| !all.is_empty()));
-        while let Some(part) = parts.pop() {
-            match (self.add(index, part).await?, part) {
-                (None, _) => {}
-                (Some(reason), [only]) => refusals.push(Refusal { id: only.id.clone(), reason }),
-                (Some(_), _) => parts.extend(part.chunks(part.len().div_ceil(2))),
+        // The engine names only one bad document of a task. It runs the tasks that wait together as one batch.
+        while !parts.is_empty() {
+            let tried = parts.split_off(parts.len().saturating_sub(SPLIT));
+            for (part, outcome) in tried.iter().zip(join_all(tried.iter().map(|part| self.add(index, part))).await) {
+                match (outcome?, part) {
+                    (None, _) => {}
+                    (Some(reason), [only]) => refusals.push(Refusal { id: only.id.clone(), reason }),
+                    (Some(_), _) => parts.extend(part.chunks(part.len().div_ceil(SPLIT))),
+                }
             }
         }
         Ok(refusals)

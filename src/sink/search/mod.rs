@@ -51,6 +51,10 @@ pub struct Include {
 pub trait Engine: Send + Sync {
     /// Returns the engine's form of an index's name, or else what it requires of one.
     fn index_name(&self, wanted: &str) -> Result<String, &'static str>;
+    /// Returns whether a document can have a field with this dotted path, given the paths of `all` of its fields.
+    fn takes_field(&self, _path: &str, _all: &[&str]) -> bool {
+        true
+    }
     /// Returns whether a listing is complete even if documents are deleted between its pages.
     fn lists_a_snapshot(&self) -> bool;
     /// Creates the index if it is missing. Returns a text that changes when the index is replaced by another.

@@ -8,8 +8,8 @@ use async_trait::async_trait;
 use reqwest::{Method, StatusCode};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
-use serde_json::json;
 use serde_json::value::RawValue;
+use serde_json::{Value, json};
 
 use super::client::{Answer, Client, reason};
 use super::{Changes, Contents, Document, Engine, Listing, Page, ROWS_FIELD, Refusal};
@@ -21,6 +21,9 @@ const IDS_PER_PAGE: usize = 5000;
 const DOCUMENTS_PER_PAGE: usize = 500;
 /// How long the server keeps a listing open between two pages.
 const SCROLL_TIME: &str = "2m";
+/// Marks the indexes whose mappings Afterword may add to.
+const CREATOR: &str = "afterword";
+const METADATA_FIELDS: &str = "_data_stream_timestamp _doc_count _field_names _ignored _index _nested_path _routing _seq_no _source _type _version";
 
 pub struct OpenSearch(pub Client);
 
@@ -33,7 +36,13 @@ struct Error {
 
 impl Error {
     fn reason(&self) -> String {
-        reason(&self.code, self.reason.as_deref().unwrap_or_default())
+        // The path of a field can continue with the keys of a JSON value.
+        let outermost =
+            |part: &str| match part.split_once(']').and_then(|(path, rest)| Some((path.split_once('.')?.0, rest))) {
+                Some((name, rest)) => format!("{name}.…]{rest}"),
+                None => part.to_owned(),
+            };
+        reason(&self.code, &String::from_iter(self.reason.iter().flat_map(|it| it.split_inclusive('[')).map(outermost)))
     }
 
     /// The status 400 also reports a closed index, an alias or a pipeline that is wrong, and a limit of the cluster.
@@ -67,23 +76,31 @@ struct Hit {
     error: Option<Error>,
 }
 
-/// The engine would take each field's type from its first value: an integer for the price 10, or a date for a text that
-/// happens to look like one.
-fn mappings(contents: Contents) -> serde_json::Value {
-    let Contents::Documents(fields) = contents else {
-        return json!({ "dynamic": false, "properties": { ROWS_FIELD: { "type": "keyword" } } });
-    };
+/// Returns the mapping of a field that the engine must not map by its first value. That could be an integer for the
+/// price 10, or one shape of JSON, after which it would refuse all others.
+fn property(kind: &Kind) -> Option<Value> {
     // A value that the type lacks, such as NaN, stays in the document and is not searchable.
-    let property = |(path, kind): &(String, Kind)| {
-        let element = if let Kind::Array(element) = kind { element } else { kind };
-        let name = match element {
-            Kind::Decimal | Kind::Float | Kind::Unsigned => "double",
-            Kind::Timestamp | Kind::TimestampTz | Kind::Date => "date",
-            _ => return None,
-        };
-        Some((path.clone(), json!({ "type": name, "ignore_malformed": true })))
+    let lenient = |name| json!({ "type": name, "ignore_malformed": true });
+    match kind {
+        Kind::Array(element) => property(element),
+        Kind::Decimal | Kind::Float | Kind::Unsigned => Some(lenient("double")),
+        Kind::Timestamp | Kind::TimestampTz | Kind::Date => Some(lenient("date")),
+        Kind::Json => Some(json!({ "type": "object", "enabled": false })),
+        _ => None,
+    }
+}
+
+/// Returns the properties that the existing `mappings` lack.
+fn missing_properties(contents: Contents, mappings: &Value) -> serde_json::Map<String, Value> {
+    let is_mapped = |path: &str| !path.split('.').fold(mappings, |object, name| &object["properties"][name]).is_null();
+    let mut properties = match contents {
+        Contents::Documents(fields) => {
+            fields.iter().filter_map(|(path, kind)| Some((path.clone(), property(kind)?))).collect()
+        }
+        Contents::Includes => serde_json::Map::from_iter([(ROWS_FIELD.to_owned(), json!({ "type": "keyword" }))]),
     };
-    json!({ "date_detection": false, "properties": serde_json::Map::from_iter(fields.iter().filter_map(property)) })
+    properties.retain(|path, _| !is_mapped(path));
+    properties
 }
 
 impl OpenSearch {
@@ -151,7 +168,7 @@ impl OpenSearch {
         Ok(docs)
     }
 
-    async fn begin_search(&self, index: &str, body: serde_json::Value) -> Result<Answer, Failure> {
+    async fn begin_search(&self, index: &str, body: Value) -> Result<Answer, Failure> {
         // A search sees only what was written before the last refresh.
         let refreshed: Sharded = self.0.get(&[index, "_refresh"], "").await?.parse(explain)?;
         refreshed.check()?;
@@ -188,28 +205,44 @@ impl Engine for OpenSearch {
         is_valid.then(|| wanted.to_lowercase()).ok_or("it must begin with a letter or a digit, and have at most 255")
     }
 
+    /// A dot in a name makes an object of what precedes it.
+    fn takes_field(&self, path: &str, all: &[&str]) -> bool {
+        let is_inside_a_value =
+            all.iter().any(|other| path.strip_prefix(other).is_some_and(|rest| rest.starts_with('.')));
+        !is_inside_a_value
+            && !METADATA_FIELDS.split(' ').any(|it| it == path)
+            && !path.split('.').any(|it| it.trim().is_empty())
+    }
+
     fn lists_a_snapshot(&self) -> bool {
         true
     }
 
     async fn prepare(&self, index: &str, contents: Contents<'_>) -> Result<String, Failure> {
-        let path = [index, "_settings", "index.uuid"];
-        let mut answer = self.0.get(&path, "").await?;
+        let query = "filter_path=error,*.mappings,*.settings.index.uuid";
+        let mut answer = self.0.get(&[index], query).await?;
         if answer.status == StatusCode::NOT_FOUND {
-            let created =
-                self.0.send_json(Method::PUT, &[index], "", json!({ "mappings": mappings(contents) })).await?;
+            let properties = missing_properties(contents, &Value::Null);
+            let mappings =
+                json!({ "_meta": { "created_by": CREATOR }, "date_detection": false, "properties": properties });
+            let created = self.0.send_json(Method::PUT, &[index], "", json!({ "mappings": mappings })).await?;
             // Another instance may have created the index first.
             if error_in(&created.body).is_none_or(|error| error.code != "resource_already_exists_exception") {
                 created.parse::<IgnoredAny>(explain)?;
             }
-            answer = self.0.get(&path, "").await?;
+            answer = self.0.get(&[index], query).await?;
         }
         // The answer names the index behind an alias too.
-        let settings: serde_json::Map<_, _> = answer.parse(explain)?;
-        match Vec::from_iter(settings.values())[..] {
-            [only] => Ok(only.to_string()),
-            _ => Err(Failure::down(format!("`{index}` must be one index, or an alias of only one"))),
+        let indexes: serde_json::Map<_, _> = answer.parse(explain)?;
+        let [found] = Vec::from_iter(indexes.values())[..] else {
+            return Err(Failure::down("it must be one index, or an alias of only one"));
+        };
+        let properties = missing_properties(contents, &found["mappings"]);
+        if found["mappings"]["_meta"]["created_by"] == CREATOR && !properties.is_empty() {
+            let body = json!({ "properties": properties });
+            self.0.send_json(Method::PUT, &[index, "_mapping"], "", body).await?.parse::<IgnoredAny>(explain)?;
         }
+        Ok(found["settings"].to_string())
     }
 
     async fn write(&self, index: &str, version: i64, changes: Changes<'_>) -> Result<Vec<Refusal>, Failure> {

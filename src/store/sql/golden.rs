@@ -8,6 +8,7 @@ use expect_test::expect_file;
 use super::epochs::transition::{Boundary, NewEpoch, Restarted};
 use super::epochs::{LocalStates, TrackedTable};
 use super::statements::delivery::SinkSlot;
+use super::statements::index_leases::IndexLeaseSql;
 use super::statements::leases::{Announced, LeaseWrite};
 use super::statements::log::BlockHeader;
 use super::statements::retention::Retention;
@@ -255,7 +256,7 @@ fn all_statements<D: Dialect>(render: fn(Query<D>) -> String) -> String {
     show!("store": format_version("app"), started_relays("app"), count_live_leases_by_source("app", ""),
         any_undelivered_event(&outbox), delete_stalls("stalls", 7), insert_stalls("stalls", 7, "", "[]", ttl),
         live_stalls("stalls", ""));
-    let sql = index_leases::IndexLeaseSql::<D>::new("index_leases".into(), 5, 6);
+    let sql = IndexLeaseSql::<D>::new("index_leases".into(), 5, 6);
     show!("index lease", sql: insert_if_missing(), generation(), set_definition(), acquire(owner, ttl), current(),
         renew(9, ttl), release(9));
     script

@@ -5,7 +5,6 @@ use super::revert::Loaded;
 use super::work_file::WorkFile;
 use crate::api::write::image;
 use crate::error::Result;
-use crate::model::Table;
 use crate::store::{Bitmap, Bitmaps, KeyHasher, Member, RestoredRow};
 use crate::undo::events::build_payload;
 use crate::undo::rows::{ChangedRow, Contents};

@@ -3,7 +3,7 @@
 use reqwest::Method;
 use serde_json::json;
 
-use super::Index;
+use super::{Index, await_backfills};
 use crate::sinks::conformance::{Contents, Destination, Login, run};
 use crate::support::{App, Gateway, SEARCH_KEY, SearchEngine};
 
@@ -40,6 +40,10 @@ impl Destination for Counters<'_> {
 
     async fn contents(&mut self) -> Contents {
         Contents::Rows(self.index.documents().await.into_values().collect())
+    }
+
+    async fn await_start(&self, app: &App) {
+        await_backfills(app, 1).await;
     }
 
     async fn crash(&mut self) -> Option<&'static str> {

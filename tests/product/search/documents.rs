@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::{FROM_THE_LOG, SHOP, WITH_INCLUDES, add_sink, await_backfills};
 use crate::log::logged;
-use crate::support::{Engine, Project, SearchEngine, assert_contains};
+use crate::support::{EMIT_ALL, Engine, Project, SearchEngine, assert_contains};
 
 on_every_database!(documents_follow_api_writes);
 on_every_log!(documents_follow_keys_and_barriers, documents_have_only_what_the_sink_may_see);
@@ -93,7 +93,7 @@ pub async fn follow_keys_and_barriers(engine: &SearchEngine, database: Engine) {
     // No row of this table can have that id, and PostgreSQL refuses even to look for one.
     tokens.put("stranger", json!({ "id": "stranger" })).await;
     assert_contains(&app.succeed(&["sinks", "verify", "search", "--repair"]), &["extra", "stranger", "repaired 1"]);
-    assert_eq!(Vec::from_iter(tokens.documents().await.into_keys()), [uuid]);
+    assert_eq!(Vec::from_iter(tokens.documents().await.into_keys()), [&*uuid]);
 
     // MySQL's collation takes the old key for the new one.
     app.db
@@ -111,6 +111,14 @@ pub async fn follow_keys_and_barriers(engine: &SearchEngine, database: Engine) {
     let item = json!({ "id": 3, "order_id": 2, "product_id": 1, "qty": 7, "note": "gift" });
     let order = |id: u8, items: Value| json!({ "id": id, "customer_id": 1, "status": "placed", "items": items });
     orders.await_documents(json!({ "1": order(1, json!([])), "2": order(2, json!([item])) })).await;
+
+    // JSON of any shape is taken, also in a column that is newer than the index.
+    app.db.run("ALTER TABLE tokens ADD COLUMN doc json").await;
+    for (n, doc) in [json!({ "x": 1 }), json!({ "x": "s" }), json!([1, "a"]), json!("s")].into_iter().enumerate() {
+        app.db.run(&format!("UPDATE tokens SET doc = '{doc}'; UPDATE tags SET doc = '{doc}', n = {n}")).await;
+        tokens.await_documents(json!({ &uuid: { "id": uuid, "doc": doc } })).await;
+        tags.await_documents(json!({ format!("new_{n}"): { "name": "new", "n": n, "doc": doc } })).await;
+    }
 }
 
 async fn documents_have_only_what_the_sink_may_see(database: Engine) {
@@ -152,4 +160,21 @@ async fn documents_have_only_what_the_sink_may_see(database: Engine) {
     index.await_documents(json!({ "5": post(5, "gone", &json!({ "id": 1, "tenant_id": "acme" })) })).await;
     app.db.run("UPDATE people SET tenant_id = 'other' WHERE id = 1").await;
     index.await_documents(json!({ "5": post(5, "gone", &Value::Null) })).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn a_link_follows_its_foreign_key_and_odd_keys_and_names_have_documents() {
+    let engine = SearchEngine::meilisearch("").await;
+    let schema = "CREATE TABLE orders (id integer PRIMARY KEY); CREATE TABLE дни (id date PRIMARY KEY);
+        CREATE TABLE items (id integer PRIMARY KEY, a integer, b integer, CONSTRAINT link FOREIGN KEY (a) REFERENCES orders);
+        INSERT INTO orders VALUES (1), (2); INSERT INTO items VALUES (1, 1, 2); SET sql_mode = 'ANSI_QUOTES';
+        INSERT INTO дни VALUES ('2020-00-00'), ('0000-00-00'), ('2020-01-01')";
+    let mut project = Project::new(Engine::Mysql, schema, EMIT_ALL).await.with("sinks.hook = {}");
+    let orders = add_sink(&mut project, &engine, "tables = ['orders', 'дни'], include.orders = ['items']", "orders");
+    let app = project.serve().await;
+    orders.of_table("u0434u043du0438").await_count(3).await;
+    await_backfills(&app, 2).await;
+    app.db.run("ALTER TABLE items DROP FOREIGN KEY link, ADD FOREIGN KEY (b) REFERENCES orders").await;
+    let item = json!({ "id": 1, "a": 1, "b": 2 });
+    orders.await_documents(json!({ "1": { "id": 1, "items": [] }, "2": { "id": 2, "items": [item] } })).await;
 }

@@ -2,8 +2,8 @@
 
 use serde_json::json;
 
-use super::{SHOP, WITH_INCLUDES, add_sink};
-use crate::support::{EMIT_ALL, Engine, Project, SEARCH_KEY, SearchEngine, assert_contains, eventually};
+use super::{SHOP, WITH_INCLUDES, add_sink, await_backfills};
+use crate::support::{App, EMIT_ALL, Engine, Project, SEARCH_KEY, SearchEngine, assert_contains, eventually};
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn meilisearch_refuses_documents_one_by_one_and_gets_a_deleted_index_back() {
@@ -18,8 +18,11 @@ pub async fn refused_documents_die_alone(engine: &SearchEngine) {
         INSERT INTO places VALUES (1, 'first', '{"lat": 1, "lng": 2}')"#;
     let mut project = Project::new(Engine::Sqlite, schema, EMIT_ALL).await.with("sinks.hook = {}");
     let index = add_sink(&mut project, engine, "tables = ['places'], include = { places = ['visits'] }", "places");
+    if engine.kind == "opensearch" {
+        index.call(reqwest::Method::PUT, "", json!({})).await.ok_json();
+    }
     let app = project.serve().await;
-    index.await_count(1).await;
+    await_backfills(&app, 1).await;
     if engine.kind == "meilisearch" {
         index.call(reqwest::Method::PUT, "/settings/sortable-attributes", json!(["_geo"])).await;
     }
@@ -39,10 +42,10 @@ pub async fn refused_documents_die_alone(engine: &SearchEngine) {
     app.await_dead(2).await;
     app.await_delivery().await;
     let documents = index.documents().await;
-    assert_eq!(Vec::from_iter(documents.keys()), ["1", "2", "4"]);
-    assert_eq!([&documents["1"]["visits"][0]["id"], &documents["2"]["visits"][0]["id"]], [&json!(null), &json!(2)]);
+    assert_eq!(Vec::from_iter(documents.keys()), ["2", "4"]);
+    assert_eq!(documents["2"]["visits"][0]["id"], 2);
     let causes = app.db.rows("SELECT error FROM __afterword_deliveries WHERE state = 'dead' ORDER BY event_id").await;
-    assert_contains(&causes[0], &["the document 3 ", if engine.kind == "meilisearch" { "geo" } else { "[_geo.lat]" }]);
+    assert_contains(&causes[0], &["the document 3 ", if engine.kind == "meilisearch" { "geo" } else { "[_geo.…]" }]);
     assert_contains(&causes[1], &["the document 1 ", "larger than the engine takes"]);
     assert!(!(causes.concat() + &app.log()).contains("private"), "{causes:?}");
 
@@ -81,4 +84,28 @@ async fn a_wrong_key_is_an_outage() {
     assert!(app.reload().await);
     index.await_count(3).await;
     app.await_dead(0).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn rows_that_row_security_hides_for_a_while_keep_their_documents() {
+    let engine = SearchEngine::meilisearch("").await;
+    let mut project = Project::new(Engine::Postgres, SHOP, EMIT_ALL).await.with("sinks.hook = {}");
+    let index = add_sink(&mut project, &engine, "tables = ['orders'], include.orders = ['customers']", "orders");
+    let mut project = project.migrated();
+    let role = format!("{}_reader", project.db.name());
+    project.db.run(&format!("CREATE ROLE {role} LOGIN PASSWORD 'secret'")).await;
+    project.db.run(&project.succeed(&["migrate", "--print", "--grant-to", &role])).await;
+    let address = project.db.url.split_once('@').unwrap().1.to_owned();
+    project.configure(&format!("database.url = 'postgres://{role}:secret@{address}'"));
+    let mut app = App::launch(project).await;
+    await_backfills(&app, 1).await;
+
+    let change = r#"UPDATE orders SET status = 'paid' WHERE id = 1;
+        INSERT INTO __outbox (aggregate, op, payload) VALUES ('public.orders', 'update', '{"id": 1}')"#;
+    app.db.run(&format!("ALTER TABLE customers ENABLE ROW LEVEL SECURITY; {change}")).await;
+    app.process.await_log("row security may hide rows").await;
+    app.db.run(&format!("ALTER ROLE {role} BYPASSRLS")).await;
+    app.await_delivery().await;
+    let order = &index.documents().await["1"];
+    assert_eq!([&order["status"], &order["customers"]["name"]], ["paid", "Ann"]);
 }

@@ -50,6 +50,8 @@ pub trait Destination {
     /// Returns the keys of the sink's table in `afterword.toml`.
     fn settings(&self) -> String;
     async fn contents(&mut self) -> Contents;
+    /// Waits until a new sink has done what it does of its own accord.
+    async fn await_start(&self, _app: &App) {}
 
     /// Ends the server at once. Returns `None` if the client waits for it without reporting a failure.
     async fn crash(&mut self) -> Option<&'static str>;
@@ -102,6 +104,7 @@ async fn causes_of_death(app: &App) -> Vec<String> {
 
 pub async fn run<D: Destination>(destination: &mut D) {
     let app = serve(&destination.settings()).await;
+    destination.await_start(&app).await;
     app.db.run(&String::from_iter((1..=ROWS).map(|id| format!("INSERT INTO counters VALUES ({id}, 0, '');")))).await;
     let mut suite = Suite { app, destination, dead: Vec::new() };
     suite.each_event_arrives_once_and_in_order().await;

@@ -101,7 +101,7 @@ UPDATE "app"."__afterword_deliveries" AS d SET uncovered = $1::text WHERE d.even
 SELECT event_id, uncovered, tracked, replays_whole FROM "app"."__afterword_deliveries" AS d WHERE d.event_id = ANY($1) AND d.sink_id + 0 = 5
 
 -- sinks: registered_sinks
-SELECT sink_id, deployment, name, state = 'active', dead_blocks, slot, added_ms, first_id, paused_ms, paused_by, stopped FROM "app"."__afterword_sinks" AS t WHERE t.outbox = $1::text ORDER BY deployment, name
+SELECT sink_id, deployment, name, state = 'active', dead_blocks, reads_rows, slot, added_ms, first_id, paused_ms, paused_by, stopped FROM "app"."__afterword_sinks" AS t WHERE t.outbox = $1::text ORDER BY deployment, name
 
 -- sinks: sink_presence
 SELECT sink_id, deployment, t.state = 'active' AND NOT EXISTS (SELECT 1 FROM "app"."__afterword_leases" l WHERE l.sink_id = t.sink_id AND l.expires_ms > (extract(epoch FROM clock_timestamp()) * 1000)::int8), ((extract(epoch FROM clock_timestamp()) * 1000)::int8) - unserved_ms FROM "app"."__afterword_sinks" AS t WHERE t.outbox = $1::text AND t.state = 'active'
@@ -113,7 +113,7 @@ SELECT sink_id, paused_ms FROM "app"."__afterword_sinks" t WHERE outbox = $1::te
 SELECT sink_id, paused_ms FROM "app"."__afterword_sinks" t WHERE sink_id = ANY($1) AND state = 'active' ORDER BY sink_id FOR NO KEY UPDATE OF t
 
 -- sinks: register_sink
-INSERT INTO "app"."__afterword_sinks" (sink_id, outbox, deployment, name, state, dead_blocks) VALUES (5, $1::text, $2::text, $3::text, 'active', TRUE) ON CONFLICT (sink_id) DO UPDATE SET state = 'active', dead_blocks = TRUE
+INSERT INTO "app"."__afterword_sinks" (sink_id, outbox, deployment, name, state, dead_blocks, reads_rows) VALUES (5, $1::text, $2::text, $3::text, 'active', TRUE, FALSE) ON CONFLICT (sink_id) DO UPDATE SET state = 'active', dead_blocks = TRUE, reads_rows = FALSE
 
 -- sinks: mark_added
 UPDATE "app"."__afterword_sinks" SET added_ms = (extract(epoch FROM clock_timestamp()) * 1000)::int8, first_id = NULL WHERE sink_id = 5
@@ -565,6 +565,9 @@ SELECT id FROM "app"."__afterword_holds" WHERE capture = -3265937679168596351 LI
 -- holds: ended_holds
 SELECT id, set_id, outcome FROM "app"."__afterword_holds" WHERE outcome IS NOT NULL AND capture + 0 = -3265937679168596351 ORDER BY id + 0 LIMIT 100
 
+-- holds: lasting_holds
+SELECT id, set_id, outcome FROM "app"."__afterword_holds" WHERE capture = -3265937679168596351 AND id = ANY($1) AND outcome + 0 IS NULL
+
 -- holds: delete_by_id
 DELETE FROM "app"."__afterword_holds" WHERE capture = -3265937679168596351 AND id = ANY($1)
 
@@ -666,4 +669,25 @@ INSERT INTO stalls (instance_id, deployment, stalls, expires_ms) VALUES ($1, $2:
 
 -- store: live_stalls
 SELECT stalls FROM stalls WHERE deployment = $1::text AND expires_ms > (extract(epoch FROM clock_timestamp()) * 1000)::int8 ORDER BY instance_id
+
+-- index lease: insert_if_missing
+INSERT INTO index_leases (index_id, version, instance_id, expires_ms, definition, generation) VALUES (5, 0, 0, 0, 0, 0) ON CONFLICT DO NOTHING
+
+-- index lease: generation
+SELECT generation FROM index_leases WHERE index_id = 5 AND definition = 6
+
+-- index lease: set_definition
+UPDATE index_leases SET generation = generation + CASE WHEN definition = 6 THEN 0 ELSE 1 END, definition = 6 WHERE index_id = 5
+
+-- index lease: acquire
+UPDATE index_leases SET version = CASE WHEN version < ((extract(epoch FROM clock_timestamp()) * 1000)::int8) * 1000 THEN ((extract(epoch FROM clock_timestamp()) * 1000)::int8) * 1000 ELSE version + 1 END, instance_id = $1, expires_ms = (extract(epoch FROM clock_timestamp()) * 1000)::int8 + 10000, generation = generation + CASE WHEN definition = 6 THEN 0 ELSE 1 END, definition = 6 WHERE index_id = 5 AND (expires_ms <= (extract(epoch FROM clock_timestamp()) * 1000)::int8 OR instance_id = ANY($2))
+
+-- index lease: current
+SELECT version, instance_id FROM index_leases WHERE index_id = 5
+
+-- index lease: renew
+UPDATE index_leases SET expires_ms = (extract(epoch FROM clock_timestamp()) * 1000)::int8 + 10000 WHERE index_id = 5 AND version = $1
+
+-- index lease: release
+UPDATE index_leases SET expires_ms = 0 WHERE index_id = 5 AND version = $1
 

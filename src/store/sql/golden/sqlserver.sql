@@ -147,7 +147,7 @@ SELECT event_id, uncovered, tracked, replays_whole FROM "app"."__afterword_deliv
 -- @P1: Text("[1,2]")
 
 -- sinks: registered_sinks
-SELECT sink_id, deployment, name, CASE WHEN state = 'active' THEN 1 ELSE 0 END, dead_blocks, slot, added_ms, first_id, paused_ms, paused_by, stopped FROM "app"."__afterword_sinks" AS t WHERE t.outbox = CAST(@P1 AS nvarchar(4000)) ORDER BY deployment, name
+SELECT sink_id, deployment, name, CASE WHEN state = 'active' THEN 1 ELSE 0 END, dead_blocks, reads_rows, slot, added_ms, first_id, paused_ms, paused_by, stopped FROM "app"."__afterword_sinks" AS t WHERE t.outbox = CAST(@P1 AS nvarchar(4000)) ORDER BY deployment, name
 -- @P1: Text("__outbox")
 
 -- sinks: sink_presence
@@ -165,7 +165,7 @@ SELECT sink_id, paused_ms FROM "app"."__afterword_sinks" t WITH (UPDLOCK, ROWLOC
 -- @P2: LockByWriting("UPDATE t SET \"dead_blocks\" = t.\"dead_blocks\" FROM \"app\".\"__afterword_sinks\" t WHERE sink_id IN (SELECT CAST(j.value AS bigint) FROM OPENJSON(@P1) j) AND state = 'active'; ")
 
 -- sinks: register_sink
-INSERT INTO "app"."__afterword_sinks" (sink_id, outbox, deployment, name, state, dead_blocks) SELECT sink_id, outbox, deployment, name, state, dead_blocks FROM (SELECT 5, CAST(@P1 AS nvarchar(4000)), CAST(@P2 AS nvarchar(4000)), CAST(@P3 AS nvarchar(4000)), 'active', 1) AS excluded (sink_id, outbox, deployment, name, state, dead_blocks) WHERE NOT EXISTS (SELECT 1 FROM "app"."__afterword_sinks" AS t WITH (FORCESEEK, UPDLOCK, HOLDLOCK) WHERE t.sink_id = excluded.sink_id); UPDATE t SET state = 'active', dead_blocks = 1 FROM "app"."__afterword_sinks" AS t WITH (FORCESEEK), (SELECT 5, CAST(@P1 AS nvarchar(4000)), CAST(@P2 AS nvarchar(4000)), CAST(@P3 AS nvarchar(4000)), 'active', 1) AS excluded (sink_id, outbox, deployment, name, state, dead_blocks) WHERE t.sink_id = excluded.sink_id
+INSERT INTO "app"."__afterword_sinks" (sink_id, outbox, deployment, name, state, dead_blocks, reads_rows) SELECT sink_id, outbox, deployment, name, state, dead_blocks, reads_rows FROM (SELECT 5, CAST(@P1 AS nvarchar(4000)), CAST(@P2 AS nvarchar(4000)), CAST(@P3 AS nvarchar(4000)), 'active', 1, 0) AS excluded (sink_id, outbox, deployment, name, state, dead_blocks, reads_rows) WHERE NOT EXISTS (SELECT 1 FROM "app"."__afterword_sinks" AS t WITH (FORCESEEK, UPDLOCK, HOLDLOCK) WHERE t.sink_id = excluded.sink_id); UPDATE t SET state = 'active', dead_blocks = 1, reads_rows = 0 FROM "app"."__afterword_sinks" AS t WITH (FORCESEEK), (SELECT 5, CAST(@P1 AS nvarchar(4000)), CAST(@P2 AS nvarchar(4000)), CAST(@P3 AS nvarchar(4000)), 'active', 1, 0) AS excluded (sink_id, outbox, deployment, name, state, dead_blocks, reads_rows) WHERE t.sink_id = excluded.sink_id
 -- @P1: Text("__outbox")
 -- @P2: Text("")
 -- @P3: Text("hook")
@@ -828,6 +828,10 @@ SELECT TOP (1) id FROM "app"."__afterword_holds" WHERE capture = -32659376791685
 -- holds: ended_holds
 SELECT TOP (100) id, set_id, outcome FROM "app"."__afterword_holds" WHERE outcome IS NOT NULL AND capture + 0 = -3265937679168596351 ORDER BY id + 0
 
+-- holds: lasting_holds
+SELECT id, set_id, outcome FROM "app"."__afterword_holds" WHERE capture = -3265937679168596351 AND id IN (SELECT CAST(j.value AS bigint) FROM OPENJSON(@P1) j) AND outcome + 0 IS NULL
+-- @P1: Text("[1,2]")
+
 -- holds: delete_by_id
 DELETE FROM "app"."__afterword_holds" WHERE capture = -3265937679168596351 AND id IN (SELECT CAST(j.value AS bigint) FROM OPENJSON(@P1) j)
 -- @P1: Text("[1,2]")
@@ -985,4 +989,29 @@ INSERT INTO stalls (instance_id, deployment, stalls, expires_ms) VALUES (@P1, CA
 -- store: live_stalls
 SELECT stalls FROM stalls WHERE deployment = CAST(@P1 AS nvarchar(4000)) AND expires_ms > DATEDIFF_BIG(millisecond, CAST('1970-01-01' AS datetime2), SYSUTCDATETIME()) ORDER BY instance_id
 -- @P1: Text("")
+
+-- index lease: insert_if_missing
+INSERT INTO index_leases (index_id, version, instance_id, expires_ms, definition, generation) SELECT index_id, version, instance_id, expires_ms, definition, generation FROM (SELECT 5, 0, 0, 0, 0, 0) AS excluded (index_id, version, instance_id, expires_ms, definition, generation) WHERE NOT EXISTS (SELECT 1 FROM index_leases AS t WITH (FORCESEEK, UPDLOCK, HOLDLOCK) WHERE t.index_id = excluded.index_id)
+
+-- index lease: generation
+SELECT generation FROM index_leases WHERE index_id = 5 AND definition = 6
+
+-- index lease: set_definition
+UPDATE index_leases SET generation = generation + CASE WHEN definition = 6 THEN 0 ELSE 1 END, definition = 6 WHERE index_id = 5
+
+-- index lease: acquire
+UPDATE index_leases SET version = CASE WHEN version < (DATEDIFF_BIG(millisecond, CAST('1970-01-01' AS datetime2), SYSUTCDATETIME())) * 1000 THEN (DATEDIFF_BIG(millisecond, CAST('1970-01-01' AS datetime2), SYSUTCDATETIME())) * 1000 ELSE version + 1 END, instance_id = @P1, expires_ms = DATEDIFF_BIG(millisecond, CAST('1970-01-01' AS datetime2), SYSUTCDATETIME()) + 10000, generation = generation + CASE WHEN definition = 6 THEN 0 ELSE 1 END, definition = 6 WHERE index_id = 5 AND (expires_ms <= DATEDIFF_BIG(millisecond, CAST('1970-01-01' AS datetime2), SYSUTCDATETIME()) OR instance_id = @P2)
+-- @P1: Integer(7)
+-- @P2: Integer(8)
+
+-- index lease: current
+SELECT version, instance_id FROM index_leases WHERE index_id = 5
+
+-- index lease: renew
+UPDATE index_leases SET expires_ms = DATEDIFF_BIG(millisecond, CAST('1970-01-01' AS datetime2), SYSUTCDATETIME()) + 10000 WHERE index_id = 5 AND version = @P1
+-- @P1: Integer(9)
+
+-- index lease: release
+UPDATE index_leases SET expires_ms = 0 WHERE index_id = 5 AND version = @P1
+-- @P1: Integer(9)
 

@@ -10,6 +10,7 @@ use indicatif::{ProgressBar, ProgressFinish};
 use super::{loading, say};
 use crate::admin::{BackfillStatus, SinkBackfills};
 use crate::problem::without_controls;
+use crate::source::backfill::WAITS_FOR_SINK;
 use crate::source::log::show_progress;
 use crate::store::{Backfill, BackfillPhase, DeadLetters};
 
@@ -23,7 +24,7 @@ pub struct BackfillArgs {
     sink: String,
     /// `table` or `schema.table`. Without it, all that the sink subscribes to
     table: Option<String>,
-    /// Send only the rows that meet this SQL condition, and no `resync-begin` or `resync-end`
+    /// Send only the rows that meet this SQL condition, in which the table's alias is `t`, and no `resync-begin` or `resync-end`
     #[arg(long = "where", value_name = "SQL", allow_hyphen_values = true)]
     condition: Option<String>,
     /// End the backfill that is running, instead of starting one
@@ -33,18 +34,22 @@ pub struct BackfillArgs {
 
 pub async fn run(path: &Path, BackfillArgs { sink, table, condition, cancel }: BackfillArgs) -> anyhow::Result<()> {
     let deployment = loading::load_quietly(path).await?;
-    let backfills = SinkBackfills::find(&deployment.sources, &sink, table.as_deref())?;
-    let sink = backfills.sink;
     if cancel {
-        let tables = backfills.cancel().await?;
-        ensure!(!tables.is_empty(), "no such backfill is running");
-        return say(without_controls(&format!("cancelled the backfill of {} to {sink}", tables.join(", "))));
+        let ended = SinkBackfills::cancel(&deployment.sources, &sink, table.as_deref()).await?;
+        if let Some(Backfill { sink, .. }) = ended.first() {
+            let tables = Vec::from_iter(ended.iter().map(|it| &*it.table)).join(", ");
+            return say(without_controls(&format!("cancelled the backfill of {tables} to {sink}")));
+        }
     }
+    let backfills = SinkBackfills::find(&deployment.sources, &sink, table.as_deref())?;
+    ensure!(!cancel, "no such backfill is running");
+    let sink = backfills.sink;
     let requested = backfills.request(condition.as_deref()).await?;
     let (is_served, _) = backfills.presence().await?;
     ensure!(
         is_served,
-        "no running instance serves `{sink}`: the backfill is stored, and begins with `afterword serve`"
+        "no running instance serves `{sink}`: the backfill is stored, and begins with `afterword serve`, or after SIGHUP \
+         if the sink is new"
     );
     let mut failures = Vec::new();
     for request in &requested {
@@ -65,7 +70,8 @@ pub async fn run(path: &Path, BackfillArgs { sink, table, condition, cancel }: B
 pub fn describe(status: &BackfillStatus) -> String {
     let estimate = status.estimated_rows.map(|rows| format!(" of about {rows}")).unwrap_or_default();
     let remark = remark(status).map(|remark| format!("; {remark}")).unwrap_or_default();
-    format!("backfill of {} to {}: {}{estimate} rows{remark}", status.table, status.sink, status.rows)
+    let noun = if status.estimated_rows.unwrap_or(status.rows) == 1 { "row" } else { "rows" };
+    format!("backfill of {} to {}: {}{estimate} {noun}{remark}", status.table, status.sink, status.rows)
 }
 
 fn remark(status: &BackfillStatus) -> Option<String> {
@@ -82,12 +88,27 @@ fn name_dead_letters(DeadLetters { count, ids, .. }: &DeadLetters) -> String {
     format!("{count} {noun} ({}{more})", ids.join(", "))
 }
 
+/// Returns a cause of delay that the stored backfill does not show.
+async fn explain_wait(backfills: &SinkBackfills<'_>, status: &BackfillStatus) -> Option<String> {
+    match backfills.presence().await.ok()? {
+        (false, _) => Some("no running instance serves the sink".into()),
+        (_, true) => Some("the sink is paused".into()),
+        _ if status.phase == BackfillPhase::Requested => {
+            Some("it has not begun: if the configuration or the rules have changed, send the servers SIGHUP".into())
+        }
+        _ if status.waits_for.as_deref() == Some(WAITS_FOR_SINK) => {
+            Some(format!("the sink's last error: {}", backfills.sink_error().await.ok()??))
+        }
+        _ => None,
+    }
+}
+
 /// Returns the number of rows. An error completes the sentence "the backfill …".
 async fn follow(backfills: &SinkBackfills<'_>, request: &Backfill) -> anyhow::Result<u64> {
     let bar = ProgressBar::no_length().with_finish(ProgressFinish::AndClear);
     let mut reported_at = Instant::now();
     let mut reported = String::new();
-    let mut notice = "";
+    let mut notice = String::new();
     loop {
         let backfill = match backfills.latest(request).await {
             Ok(Some(backfill)) if backfill.request == request.request => backfill,
@@ -109,19 +130,15 @@ async fn follow(backfills: &SinkBackfills<'_>, request: &Backfill) -> anyhow::Re
         let status = BackfillStatus::from(backfill);
         if reported_at.elapsed() >= REPORT_INTERVAL {
             reported_at = Instant::now();
-            notice = match backfills.presence().await {
-                Ok((false, _)) => "; no running instance serves the sink",
-                Ok((_, true)) => "; the sink is paused",
-                _ => "",
-            };
-            let line = without_controls(&(describe(&status) + notice));
+            notice = explain_wait(backfills, &status).await.map(|cause| format!("; {cause}")).unwrap_or_default();
+            let line = without_controls(&(describe(&status) + &notice));
             if bar.is_hidden() && line != reported {
                 eprintln!("{line}");
                 reported = line;
             }
         }
-        let remark = remark(&status).map(|remark| format!(" ({remark}{notice})")).unwrap_or_default();
-        bar.set_message(without_controls(&format!("{}{remark}", status.table)));
+        let remark = remark(&status).map(|remark| format!("; {remark}")).unwrap_or_default();
+        bar.set_message(without_controls(&format!("{}{remark}{notice}", status.table)));
         show_progress(&bar, status.rows, status.estimated_rows);
         tokio::time::sleep(POLL_INTERVAL).await;
     }

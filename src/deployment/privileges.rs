@@ -10,6 +10,7 @@ use crate::db::privileges::{Existence, Grant, ObjectGrants, Privileges, explain_
 use crate::error::{Error, Result};
 use crate::model::catalog::{Catalog, Table};
 use crate::model::privileges::{Necessity, Needs, Reason, TableNeed, TablePrivilege};
+use crate::model::subscription::Subscription;
 use crate::model::system_tables::{MissingObject, RELAYS, RelayObject, SystemTables};
 use crate::model::{self, Model};
 use crate::problem::{Problems, Span, quoted, without_controls};
@@ -28,7 +29,7 @@ pub(super) struct Role<'a> {
 
 /// Returns what `serve` needs in the captured database.
 pub(super) async fn needs(
-    Files { config, rules, .. }: &Files,
+    Files { config, rules, file_problems, .. }: &Files,
     catalog: &Catalog,
     model: &Model,
     system_tables: &SystemTables,
@@ -39,6 +40,16 @@ pub(super) async fn needs(
         None => Vec::new(),
     };
     let mut needs = Needs::of_user_tables(model, rules, config.server.graphql, &cascade_tables);
+    // A search sink backfills itself. The problems of its subscription are reported elsewhere.
+    for sink in config.sinks.iter().filter(|sink| sink.sink_filter.reads_rows) {
+        let problems = &mut file_problems.clone();
+        let subscription = Subscription::root(rules, model, problems).narrowed(&sink.sink_filter, model, problems);
+        let in_outbox =
+            model.tables.iter().filter(|it| it.events.is_some() && it.logged().is_none() && it.relay.is_none());
+        for table in in_outbox.filter(|table| subscription.lists(&table.aggregate)) {
+            needs.tables.extend(TableNeed::of_backfill(table));
+        }
+    }
     needs.add_schemas(catalog, model, rules);
     needs.tables.extend(Needs::of_system_tables(system_tables, catalog, model).tables);
     Ok(needs)

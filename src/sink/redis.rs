@@ -38,7 +38,7 @@ pub fn read_keys(section: &mut Section, _: &Path) -> Option<Builder> {
     builder(move |BuildContext { sink, type_prefix, problems, .. }| {
         let stream = Template::new(stream.as_ref(), STREAM, type_prefix, problems);
         let Some(client) = parse_url(url.value.expose_secret()) else {
-            let hint = "begin it with redis:// or rediss://, and percent-encode a password";
+            let hint = "write it as redis://host:6379/0 or rediss://…, with no `?`, and percent-encode a password";
             problems.error(url.span, "`url` is not a Redis URL", hint);
             return None;
         };
@@ -47,8 +47,8 @@ pub fn read_keys(section: &mut Section, _: &Path) -> Option<Builder> {
 }
 
 fn parse_url(text: &str) -> Option<Client> {
-    // Either is part of a password that is not encoded, unless it is the client's `#insecure`, which is not offered.
-    let url = url::Url::parse(text).ok().filter(|url| !url[url::Position::BeforePath..].contains(['#', '@']))?;
+    // Each is part of a password that is not encoded, or the client's `#insecure`, or an option that it would ignore.
+    let url = url::Url::parse(text).ok().filter(|url| !url[url::Position::BeforePath..].contains(['#', '@', '?']))?;
     Client::open(url.as_str()).ok()
 }
 
@@ -147,7 +147,9 @@ mod tests {
         for url in ["redis://host", "rediss://ann:a%40b@host:1/2", " redis://:secret@[::1]/\n"] {
             assert!(parse_url(url).is_some(), "{url}");
         }
-        for url in ["host:6379", "redis://host/x", "rediss://host#insecure", "redis://ann:12?34@host"] {
+        for url in
+            ["host:6379", "redis://host/x", "redis://host?db=5", "rediss://host#insecure", "redis://ann:12?34@host"]
+        {
             assert!(parse_url(url).is_none(), "{url}");
         }
     }

@@ -47,6 +47,8 @@ pub struct Backfill {
     pub condition: Option<String>,
     /// That of the last `Sources::ensure_backfills`, which an operator's request keeps.
     pub fingerprint: Option<i64>,
+    /// A hash of all that the progress depends on. The backfill starts over when it differs, or has been cleared.
+    pub basis: Option<i64>,
     pub phase: BackfillPhase,
     /// `resync-begin` was sent, so `resync-end` has to follow.
     pub is_enclosed: bool,
@@ -98,6 +100,13 @@ impl Backfill {
     pub fn new(deployment: &str, sink: &str, table: &str) -> Self {
         let [deployment, sink, table] = [deployment, sink, table].map(str::to_owned);
         Self { deployment, sink, table, request: fastrand::i64(..), ..Self::default() }
+    }
+
+    /// Returns the same request without its progress. The sink still has to finish the events that have been sent.
+    pub fn started_over(&self, basis: i64) -> Self {
+        let Self { deployment, sink, table, request, condition, fingerprint, unfinished, version, .. } = self.clone();
+        let basis = Some(basis);
+        Self { deployment, sink, table, request, condition, fingerprint, basis, unfinished, version, ..Self::default() }
     }
 
     pub fn id(&self) -> i64 {

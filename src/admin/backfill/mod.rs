@@ -1,6 +1,7 @@
 //! The operator's side of backfills: requesting, cancelling and watching them. `outbox` does the work for the tables
-//! that the API captures, with `keyset`. See `source::backfill` for the whole.
+//! that the API captures, with `access` and `keyset`. See `source::backfill` for the whole.
 
+mod access;
 mod keyset;
 mod outbox;
 
@@ -128,6 +129,7 @@ impl<'a> SinkBackfills<'a> {
             }
             if table.logged().is_none() {
                 KeyScan::new(&settings.model, table)?;
+                access::check(settings.store.database(), settings.model.engine, table).await?;
             }
             if let Some(condition) = &condition {
                 self.check_condition(table, condition).await?;
@@ -143,20 +145,39 @@ impl<'a> SinkBackfills<'a> {
         Ok(requested)
     }
 
-    /// Ends the backfills that are running or have failed, and returns their tables. Events that have been read are
-    /// still sent.
-    pub async fn cancel(&self) -> Result<Vec<&'a str>> {
+    /// Ends the backfills that are running or have failed, and returns them. Their sink and table need not be configured
+    /// any more. Events that have been read are still sent.
+    pub async fn cancel(sources: &Sources, sink: &str, table: Option<&str>) -> Result<Vec<Backfill>> {
+        let settings = &sources.settings;
+        let has_name = |stored: &str, name: &str| match settings.model.find_table(name) {
+            Some(table) => table.all_names().any(|it| it == stored),
+            None => stored == name || stored == format!("{}.{name}", settings.model.default_schema),
+        };
         let is_open = |it: &&Backfill| it.is_running() || it.phase == BackfillPhase::Failed;
+        let is_meant = |it: &&Backfill| {
+            settings.owns(it)
+                && it.sink.eq_ignore_ascii_case(sink.trim())
+                && table.is_none_or(|name| has_name(&it.table, name.trim()))
+        };
         let cancelled = |it: &Backfill| Backfill { phase: BackfillPhase::Cancelled, error: None, ..it.clone() };
-        let mut tables = Vec::new();
-        for &(table, store) in &self.tables {
-            let like = self.sources.settings.new_backfill(self.sink, table);
-            if store.latest(&like).await?.as_ref().filter(is_open).is_some() {
-                store.replace(&like, |stored| Ok(stored.filter(is_open).map(cancelled))).await?;
-                tables.push(&*table.aggregate);
+        let mut ended = Vec::new();
+        for store in [&settings.backfills.outbox, &settings.backfills.log].into_iter().flatten() {
+            for backfill in store.all().await?.iter().filter(is_open).filter(is_meant) {
+                ended.extend(store.replace(backfill, |stored| Ok(stored.filter(is_open).map(cancelled))).await?);
             }
         }
-        Ok(tables)
+        Ok(ended)
+    }
+
+    /// Returns why the sink is retrying an event, if it is.
+    pub async fn sink_error(&self) -> Result<Option<String>> {
+        for events in self.sources.event_tables().filter(|events| events.kind != SourceKind::Relay) {
+            let Some(scope) = events.sinks.iter().find(|scope| scope.name == self.sink) else { continue };
+            if let Some(error) = events.stores.admin.backlog(scope.id, None).await?.error {
+                return Ok(Some(error));
+            }
+        }
+        Ok(None)
     }
 
     /// Returns the stored backfill of the same table, which may be a later request.

@@ -9,14 +9,16 @@ use std::time::Duration;
 use async_trait::async_trait;
 use tokio::sync::watch;
 
+use super::access;
 use super::keyset::KeyScan;
 use crate::api::write::{addressed, held};
-use crate::db::{Access, Comparison, Deadline, Filter, Page, Select, Sort, Transaction};
-use crate::error::{Error, Result};
+use crate::db::{Access, Comparison, Deadline, Filter, Page, SchemaCheck, Select, Sort, Transaction};
+use crate::error::{Code, Error, Result, Retry};
 use crate::event::{EventOp, Recipient};
 use crate::model::system_tables::change_sets::outbox;
-use crate::model::{Table, catalog};
+use crate::model::{Table, TenantSource, catalog};
 use crate::source::backfill::{BackfillSource, Job, Outcome, Undelivered, WAITS_FOR_SINK};
+use crate::source::log::LogCapture;
 use crate::source::{CaptureSettings, EventTable, SourceKind, Sources};
 use crate::store::{BackfillPhase as Phase, Backfills, BatchLimit, DeadLetters, DeliveryStatus, IdRanges};
 use crate::value::{Row, Value, json};
@@ -25,9 +27,10 @@ use crate::value::{Row, Value, json};
 const CHUNK: BatchLimit = BatchLimit { events: 1000, bytes: 2 << 20 };
 /// The next chunk waits while the sink has more events than this to finish.
 const MAX_UNFINISHED: usize = CHUNK.events;
-/// How long a chunk may keep its locks. After a failure, the chunk is halved and this time doubled, a few times over.
-const LOCK_TIME: Duration = Duration::from_secs(2);
-const MAX_HALVINGS: u32 = 6;
+/// How long a chunk may keep its locks. After each failure, the next chunk has a quarter of the rows.
+const LOCK_TIME: Duration = Duration::from_secs(1);
+/// A chunk of one row keeps no other row locked while it waits.
+const SINGLE_ROW_TIME: Duration = Duration::from_secs(10);
 
 pub struct OutboxBackfills<'a> {
     /// Returns the current deployment's settings, and its outbox if it has one.
@@ -48,6 +51,34 @@ impl OutboxBackfills<'_> {
         job.commit(transaction).await?;
         self.commits.send_replace(());
         Ok(Outcome::Advanced)
+    }
+
+    /// Locks the rows of the keys, and commits their events. `are_last` says that no further key follows them.
+    async fn send_chunk(&self, job: &mut Job<'_>, scan: &KeyScan<'_>, keys: &[Row], are_last: bool) -> Result<Outcome> {
+        let allowed = if keys.len() > 1 { LOCK_TIME } else { SINGLE_ROW_TIME };
+        let mut transaction = job.begin(Deadline::after(allowed)).await?;
+        transaction.limit_lock_waits().await?;
+        let (mut rows, covered) = scan.lock_rows(&mut *transaction, keys, CHUNK.bytes).await?;
+        // With a stale model, an event could show a secret column that has taken another's name.
+        if !transaction.is_schema_current(&tables_read(job), SchemaCheck::Columns).await? {
+            transaction.rollback().await;
+            return Ok(Outcome::waits_for("the changed schema to be loaded"));
+        }
+        rows.retain(|row| !job.table.guards.is_soft_deleted(row));
+        let recipient = job.backfill.recipient();
+        let ids = addressed::insert_reads(&job.settings.model, &mut *transaction, job.table, &rows, recipient).await?;
+        // The parents that give the rows their tenants have only now been locked against a change.
+        if !transaction.is_schema_current(&tables_read(job)[1..], SchemaCheck::Columns).await? {
+            return Err(Error::stale_model());
+        }
+        job.backfill.rows += rows.len() as u64;
+        if let Some(last) = keys[..covered].last() {
+            job.backfill.cursor = Some(serde_json::to_value(last).map_err(Error::internal)?);
+        }
+        if covered == keys.len() && are_last {
+            (job.backfill.phase, job.backfill.end_id) = (Phase::AwaitingHolds, 0);
+        }
+        self.commit(job, transaction, ids).await
     }
 
     /// Forgets the events that the sink has finished, or that are dead or held. Returns how many are left.
@@ -74,6 +105,17 @@ impl OutboxBackfills<'_> {
     }
 }
 
+/// Returns the table, and then the parents from which it gets its tenant.
+fn tables_read<'a>(job: &Job<'a>) -> Vec<&'a catalog::Table> {
+    let mut tables: Vec<&catalog::Table> = vec![job.table];
+    let mut next = job.table.tenant_via.as_deref().filter(|_| job.table.tenant.is_none());
+    while let Some(key) = next {
+        tables.push(&job.settings.model.tables[key.fk.parent]);
+        next = if let TenantSource::Key(key) = &key.parent_tenant { Some(&**key) } else { None };
+    }
+    tables
+}
+
 fn outbox_of<'a>(job: &Job<'a>) -> Result<&'a catalog::Table> {
     job.settings.model.outbox.as_ref().ok_or_else(|| Error::internal("there is no outbox"))
 }
@@ -90,6 +132,10 @@ impl BackfillSource for OutboxBackfills<'_> {
 
     fn captures(&self, table: &Table) -> bool {
         table.logged().is_none()
+    }
+
+    fn log(&self) -> Option<&LogCapture> {
+        None
     }
 
     async fn next_id(&self, job: &Job<'_>) -> Result<i64> {
@@ -113,8 +159,7 @@ impl BackfillSource for OutboxBackfills<'_> {
         if self.count_unfinished(job).await? > MAX_UNFINISHED {
             return Ok(Outcome::waits_for(WAITS_FOR_SINK));
         }
-        let halvings = job.failures.min(MAX_HALVINGS);
-        let limit = CHUNK.events >> halvings;
+        let limit = (CHUNK.events >> (2 * job.failures.min(8))).max(1);
         let scan = KeyScan::new(&job.settings.model, job.table)?;
         let last = job.backfill.cursor.clone().and_then(|cursor| serde_json::from_value::<Row>(cursor).ok());
         let last = last.filter(|last| last.len() == job.table.key.len());
@@ -125,20 +170,20 @@ impl BackfillSource for OutboxBackfills<'_> {
         let has_condition = job.backfill.condition.is_some();
         let keys = keys.map_err(|error| if has_condition { Error::bad_input(error.to_string()) } else { error })?;
 
-        let mut transaction = job.begin(Deadline::after(LOCK_TIME * (1 << halvings))).await?;
-        transaction.limit_lock_waits().await?;
-        let (mut rows, covered) = scan.lock_rows(&mut *transaction, &keys, CHUNK.bytes).await?;
-        rows.retain(|row| !job.table.guards.is_soft_deleted(row));
-        let recipient = job.backfill.recipient();
-        let ids = addressed::insert_reads(&job.settings.model, &mut *transaction, job.table, &rows, recipient).await?;
-        job.backfill.rows += rows.len() as u64;
-        if let Some(last) = keys[..covered].last() {
-            job.backfill.cursor = Some(serde_json::to_value(last).map_err(Error::internal)?);
+        let (database, engine) = (job.settings.store.database(), job.settings.model.engine);
+        let are_last = keys.len() < limit;
+        if are_last || access::check_row_security(engine, job.table).is_err() {
+            access::check_present_row_security(database, engine, job.table).await?;
         }
-        if covered == keys.len() && keys.len() < limit {
-            (job.backfill.phase, job.backfill.end_id) = (Phase::AwaitingHolds, 0);
+        match self.send_chunk(job, &scan, &keys, are_last).await {
+            Err(error) if error.retry == Retry::WithMoreTime => {
+                Err(Error::unavailable("another transaction has locked some of the rows, or the database is slow"))
+            }
+            Err(error) if error.code == Code::AccessDenied => {
+                access::check(database, engine, job.table).await.and(Err(error))
+            }
+            outcome => outcome,
         }
-        self.commit(job, transaction, ids).await
     }
 
     /// The held events of the rows that were read keep those rows' own events back, so only deletes matter.

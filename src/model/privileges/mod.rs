@@ -93,6 +93,12 @@ impl TableNeed {
         Self { columns, ..Self::new(&table.schema, &table.name, privilege, reason) }
     }
 
+    /// What a backfill needs on a table that the API captures, whose rows it locks.
+    pub fn of_backfill(table: &Table) -> [Self; 2] {
+        let reason = Reason::required("locking the rows that a backfill reads");
+        [TablePrivilege::Select, TablePrivilege::Update].map(|it| Self::new(&table.schema, &table.name, it, reason))
+    }
+
     pub fn is_write(&self) -> bool {
         matches!(self.privilege, TablePrivilege::Insert | TablePrivilege::Update | TablePrivilege::Delete)
     }

@@ -5,13 +5,15 @@
 //! `admin::backfill` copies them into the outbox.
 //!
 //! Invariant: `resync-begin` is accepted before the first row is read. `resync-end` is sent only once the sink has
-//! accepted every row, and every change that was held during the read has been released or undone.
+//! accepted every row, and every change that was held during the read has been released or undone. If the
+//! sink may have missed an event in between, the backfill starts over.
 
 mod runner;
 
+use super::log::LogCapture;
 use super::{CaptureSettings, EventTable, SourceKind, Sources};
 use crate::error::{Error, Result};
-use crate::event::stable_hash;
+use crate::event::{Op, stable_hash};
 use crate::model::Table;
 use crate::store::{Backfill, Backfills};
 
@@ -33,9 +35,26 @@ impl CaptureSettings {
         Backfill::new(self.config.name.as_deref().unwrap_or_default(), sink, &table.aggregate)
     }
 
+    pub fn owns(&self, backfill: &Backfill) -> bool {
+        backfill.deployment == self.config.name.as_deref().unwrap_or_default()
+    }
+
+    /// Returns a hash of what decides which of the table's events the sink gets, and what a cursor means.
+    fn backfill_basis(&self, sink: &str, table: &Table, continuity: &str) -> i64 {
+        let conditions = Vec::from_iter(self.subscriptions.get(sink).into_iter().flat_map(|it| it.row_conditions()));
+        let key = table.columns_at(table.row_key());
+        let key = Vec::from_iter(key.iter().map(|it| (&it.name, it.number, &it.sql_type, &it.collation, &it.labels)));
+        let fields = table.events.iter().flat_map(|rule| &rule.fields);
+        let key_fields = Vec::from_iter(fields.filter(|field| field.is_key).map(|field| &field.name));
+        let ops = Op::ALL.map(|op| table.events.as_ref().is_some_and(|rule| rule.ops.contains(&op)));
+        let tenant = table.tenant_column().map(|column| &column.name);
+        let identity = (table.object_id, table.hash_name());
+        stable_hash([continuity, &serde_json::json!([conditions, identity, key, key_fields, ops, tenant]).to_string()])
+    }
+
     /// Returns the backfill's table, if the backfill is this deployment's and its sink and table are still configured.
     pub fn backfilled_table(&self, backfill: &Backfill) -> Option<&Table> {
-        let is_own = backfill.deployment == self.config.name.as_deref().unwrap_or_default();
+        let is_own = self.owns(backfill);
         let is_listed = self.subscriptions.get(&backfill.sink)?.lists(&backfill.table);
         self.model.table_named(&backfill.table).filter(|table| is_own && is_listed && table.events.is_some())
     }
@@ -59,7 +78,11 @@ impl Sources {
         for events in self.event_tables().filter(|events| events.kind != SourceKind::Relay) {
             let is_logged = events.kind == SourceKind::Log;
             let store = if is_logged { &settings.backfills.log } else { &settings.backfills.outbox };
-            let (Some(store), Some(continuity)) = (store, self.continuity(events, sink).await?) else { continue };
+            let Some((store, scope)) = store.as_ref().zip(events.sinks.iter().find(|it| it.name == sink)) else {
+                continue;
+            };
+            let log = self.monitored_log().map(|log| &**log);
+            let Some(continuity) = continuity(events, log, scope.id).await? else { continue };
             let is_captured_here = |name: &str| {
                 settings
                     .model
@@ -88,20 +111,19 @@ impl Sources {
         }
         Ok(())
     }
+}
 
-    /// Returns a text that changes when the sink may have missed events of this capture, or got some that the database has
-    /// lost. `None` until the capture has begun and has registered the sink.
-    async fn continuity(&self, events: &EventTable, sink: &str) -> Result<Option<String>> {
-        let id = events.sinks.iter().find(|scope| scope.name == sink).map(|scope| scope.id);
-        let registered = events.stores.admin.sinks().await?.into_iter().find(|it| Some(it.id) == id && it.is_active);
-        let epoch = match (&events.epochs, self.monitored_log()) {
-            (Some(epochs), _) => {
-                let diverged = epochs.list().await?.into_iter().rfind(|epoch| epoch.divergence.is_some());
-                Some(diverged.map_or(0, |epoch| epoch.number.cast_unsigned()))
-            }
-            (None, Some(log)) => log.epoch().await?,
-            (None, None) => None,
-        };
-        Ok(registered.zip(epoch).map(|(sink, epoch)| format!("{}/{epoch}", sink.added_at.unwrap_or(0))))
-    }
+/// Returns a text that changes when the sink may have missed events of this capture, or got some that the database has
+/// lost. `None` until the capture has begun and has registered the sink.
+async fn continuity(events: &EventTable, log: Option<&LogCapture>, sink: i64) -> Result<Option<String>> {
+    let registered = events.stores.admin.sinks().await?.into_iter().find(|it| it.id == sink && it.is_active);
+    let epoch = match (&events.epochs, log) {
+        (Some(epochs), _) => {
+            let diverged = epochs.list().await?.into_iter().rfind(|epoch| epoch.divergence.is_some());
+            Some(diverged.map_or(0, |epoch| epoch.number.cast_unsigned()))
+        }
+        (None, Some(log)) => log.epoch().await?,
+        (None, None) => None,
+    };
+    Ok(registered.zip(epoch).map(|(sink, epoch)| format!("{}/{epoch}", sink.added_at.unwrap_or(0))))
 }

@@ -9,11 +9,13 @@ use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 
+use super::continuity;
 use crate::db::{Deadline, SqlCondition, Transaction};
 use crate::error::{Code, Result};
 use crate::event::{EventOp, Op};
 use crate::model::Table;
 use crate::problem::without_controls;
+use crate::source::log::LogCapture;
 use crate::source::{CaptureSettings, EventTable};
 use crate::store::{Backfill, BackfillPhase as Phase, Backfills, DeadLetters, SinkScope};
 
@@ -23,8 +25,8 @@ const MAX_PAUSE: Duration = Duration::from_millis(500);
 const RETRY_DELAY: Duration = Duration::from_millis(500);
 /// How long after another instance's step this one takes over.
 const TAKEOVER_DELAY: Duration = Duration::from_secs(2);
-/// A backfill fails once its condition has caused an error this many times in a row.
-const CONDITION_ATTEMPTS: u32 = 3;
+/// A backfill fails once its condition or a missing privilege has caused an error this many times in a row.
+const ATTEMPTS: u32 = 3;
 
 pub const WAITS_FOR_SINK: &str = "the sink to accept its events";
 
@@ -54,12 +56,14 @@ pub trait BackfillSource: Send + Sync {
     /// Returns the capture's events and its backfills, or `None` if it is not in use.
     fn stores(&self, settings: &CaptureSettings) -> Option<(Arc<EventTable>, Backfills)>;
     fn captures(&self, table: &Table) -> bool;
+    fn log(&self) -> Option<&LogCapture>;
     /// Returns an id below which the capture will create no further event.
     async fn next_id(&self, job: &Job<'_>) -> Result<i64>;
     /// Sends `resync-begin` or `resync-end`, and enters the phase `next`.
     async fn send_marker(&self, job: &mut Job<'_>, op: EventOp, next: Phase) -> Result<Outcome>;
     /// Sends some rows, unless the sink is too far behind, and enters `AwaitingHolds` after the last. An error that
-    /// may be the condition's fault has the code `BadInput`.
+    /// may be the condition's fault has the code `BadInput`, and one that lasts until the role gets more access has
+    /// `AccessDenied`.
     async fn send_rows(&self, job: &mut Job<'_>) -> Result<Outcome>;
     /// Returns whether a change is still held that was made before the last row was read, and that matters to the sink.
     async fn has_holds(&self, job: &mut Job<'_>) -> Result<bool>;
@@ -106,12 +110,16 @@ impl Job<'_> {
         if let Some(cause) = &self.table.denial {
             return Ok(Outcome::WaitsFor(format!("the table, which is denied: {cause}")));
         }
+        // Events do not wait for a sink that is not registered.
+        let Some(continuity) = continuity(self.events, source.log(), self.sink.id).await? else {
+            return Ok(Outcome::waits_for(WAITS_FOR_SINK));
+        };
+        let basis = self.settings.backfill_basis(&self.sink.name, self.table, &continuity);
+        if self.backfill.basis != Some(basis) {
+            self.backfill = self.backfill.started_over(basis);
+        }
         let next = match self.backfill.phase {
             Phase::Requested => {
-                // Events do not wait for a sink that has yet to be registered.
-                if !self.events.stores.admin.sinks().await?.iter().any(|it| it.id == self.sink.id && it.is_active) {
-                    return Ok(Outcome::waits_for(WAITS_FOR_SINK));
-                }
                 let emits_deletes = self.table.events.as_ref().is_some_and(|rule| rule.ops.contains(&Op::Delete));
                 self.backfill.is_enclosed = emits_deletes && self.backfill.condition.is_none();
                 if self.backfill.is_enclosed {
@@ -174,7 +182,7 @@ struct Turn {
     version: i64,
     not_before: Instant,
     failures: u32,
-    condition_failures: u32,
+    lasting_failures: u32,
 }
 
 #[derive(Default)]
@@ -217,9 +225,19 @@ impl Runner {
         for backfill in running {
             let table = settings.backfilled_table(&backfill).filter(|table| source.captures(table));
             let sink = settings.config.sinks.iter().find(|sink| sink.name == backfill.sink);
-            let Some((table, sink)) = table.zip(sink) else { continue };
+            let Some((table, sink)) = table.zip(sink) else {
+                // Events are kept for a sink that only this instance lacks, and its retirement changes the basis.
+                let captured = settings.model.table_named(&backfill.table).filter(|it| it.events.is_some());
+                let misses_events = sink.is_some() || !captured.is_some_and(|table| source.captures(table));
+                if misses_events && settings.owns(&backfill) && backfill.basis.is_some() {
+                    let waits_for = Some("the sink to get the table's events again".to_owned());
+                    let cleared = |it: &Backfill| Backfill { basis: None, waits_for: waits_for.clone(), ..it.clone() };
+                    store.replace(&backfill, |stored| Ok(stored.filter(|it| it.is_running()).map(cleared))).await?;
+                }
+                continue;
+            };
             let now = Instant::now();
-            let first = Turn { version: backfill.version, not_before: now, failures: 0, condition_failures: 0 };
+            let first = Turn { version: backfill.version, not_before: now, failures: 0, lasting_failures: 0 };
             let turn = earlier.remove(&backfill.request).unwrap_or(first);
             let turn = self.turns.entry(backfill.request).or_insert(turn);
             if std::mem::replace(&mut turn.version, backfill.version) != backfill.version {
@@ -259,16 +277,16 @@ impl Turn {
         let outcome = job.step(source).await;
         if let Err(error) = &outcome {
             self.failures += 1;
-            self.condition_failures += u32::from(error.code == Code::BadInput);
+            self.lasting_failures += u32::from(matches!(error.code, Code::BadInput | Code::AccessDenied));
             self.not_before = Instant::now() + RETRY_DELAY;
             job.backfill = Backfill { error: Some(error.to_string()), ..job.stored.clone() };
-            if self.condition_failures >= CONDITION_ATTEMPTS {
+            if self.lasting_failures >= ATTEMPTS {
                 job.backfill.phase = Phase::Failed;
             }
             // This fails too if the database is down, or if the step failed because another process came first.
             _ = job.save().await;
         } else {
-            (self.failures, self.condition_failures) = (0, 0);
+            (self.failures, self.lasting_failures) = (0, 0);
         }
         self.version = job.stored.version;
         let Backfill { sink, table, rows, phase, .. } = &job.stored;

@@ -8,6 +8,7 @@ use async_trait::async_trait;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{sleep, timeout};
 
+use super::LogCapture;
 use super::markers::marker;
 use super::session::Session;
 use super::snapshot::task::CHUNK;
@@ -116,6 +117,10 @@ impl BackfillSource for LogBackfills {
         table.logged().is_some()
     }
 
+    fn log(&self) -> Option<&LogCapture> {
+        Some(&self.session.capture)
+    }
+
     async fn next_id(&self, _: &Job<'_>) -> Result<i64> {
         Ok(self.session.buffer.lock().first_id())
     }
@@ -195,7 +200,8 @@ impl BackfillSource for LogBackfills {
             }
             job.save().await?;
             let is_turn_over = turn.is_some_and(|turn| started.elapsed() >= turn);
-            if self.is_sink_behind(job).await? || is_turn_over && job.store.running().await?.len() > 1 {
+            let is_reloaded = !std::ptr::eq(job.settings, &*self.session.settings());
+            if is_reloaded || self.is_sink_behind(job).await? || is_turn_over && job.store.running().await?.len() > 1 {
                 // The reports of the batches that have been sent can still be received.
                 receiver.close();
             }

@@ -20,6 +20,7 @@ macro_rules! on_outbox_and_log {
     )*};
 }
 
+mod changes;
 mod guards;
 mod holds;
 
@@ -197,6 +198,12 @@ async fn a_condition_selects_rows_and_a_bad_one_does_no_harm(engine: Engine, is_
         assert_contains(&backfill(&app, &["copy", "--where", "wipe(id)"]).await.unwrap_err(), &["read-only"]);
         assert_eq!((app.db.count("items").await, app.get("/readyz").await.status), (9, 200));
         assert_contains(&app.succeed(&["status"]), &["failed: "]);
+        app.db.run("CREATE SEQUENCE numbers; SELECT lo_create(4242)").await;
+        let error = backfill(&app, &["copy", "--where", "nextval('numbers') > 0"]).await.unwrap_err();
+        assert_contains(&error, &["read-only"]);
+        // Some versions allow this in a read-only transaction.
+        _ = backfill(&app, &["copy", "--where", "CASE WHEN id = 1 THEN lo_unlink(4242) END = 0"]).await;
+        assert_eq!(app.db.count("pg_largeobject_metadata").await, 1);
     }
 
     // `resync-end` would delete a row that the sink has refused.

@@ -1,5 +1,6 @@
 //! The privileges that `check` tests and `migrate --print --grant-to` grants.
 
+mod backfills;
 mod every_capture;
 mod hidden_tables;
 mod kinds_of_grant;

@@ -14,9 +14,11 @@ use super::watermarks::{Watermarks, visibility};
 use super::wire::{Purpose, Wire};
 use crate::db::postgres::Postgres;
 use crate::db::sql::Dialect;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::event::Lsn;
-use crate::source::log::protocol::{Chunk, Image, KeyPosition, OpenOutcome, RowOrder, Scan, TableReader, Visibility};
+use crate::source::log::protocol::{
+    Chunk, Image, KeyPosition, OpenOutcome, RowOrder, RowScope, Scan, TableReader, Visibility,
+};
 
 const SETTINGS: &str = "SET lock_timeout = '1s'; SET jit = off; SET default_transaction_isolation = 'read committed'";
 /// Forces a chunk to be read through the key's index, however stale the table's statistics are.
@@ -32,6 +34,7 @@ const WRITERS: &str = "
       AND relation IN (WITH RECURSIVE tree(id) AS (SELECT to_regclass($1)::oid UNION
         SELECT inhrelid FROM pg_inherits JOIN tree ON inhparent = id JOIN pg_class c ON c.oid = inhrelid AND relispartition) TABLE tree)";
 const OLDEST_AND_NEXT: &str = "SELECT pg_snapshot_xmin(s), pg_snapshot_xmax(s) FROM pg_current_snapshot() s";
+const HAS_WRITTEN: &str = "(pg_current_xact_id_if_assigned() IS NOT NULL)";
 const LOCK_TIMEOUT: &str = "(SQLSTATE 55P03)";
 
 pub struct Reader {
@@ -109,8 +112,17 @@ impl Reader {
         self.watermarks.begin_read(&visibility);
         let select = plan.select(self.scan.after.as_ref());
         if plan.uses_index {
-            self.wire.send_query(&format!("{BY_INDEX}; {select} LIMIT {rows}; COMMIT")).await?;
+            // A read-only transaction still lets a backfill's condition write, such as to large objects.
+            self.wire.send_query(&format!("{BY_INDEX}; {select} LIMIT {rows}; ROLLBACK")).await?;
         } else {
+            // The cursor needs a commit, so a condition is first tried for whether it writes.
+            if matches!(self.scan.scope, RowScope::Where(_)) {
+                let trial = format!("SELECT count(*) FROM ({select}) r; SELECT {HAS_WRITTEN}::text");
+                if self.wire.query(&trial).await?.pop().is_none_or(|row| cell(&row, 0) != "false") {
+                    self.wire.query("ROLLBACK").await?;
+                    return Err(Error::bad_input("the condition writes to the database, and must be read-only"));
+                }
+            }
             // A query per chunk would scan the whole table each time. This cursor outlives its transaction.
             self.wire.query(&format!("DECLARE afterword_rows NO SCROLL CURSOR WITH HOLD FOR {select}; COMMIT")).await?;
             self.cursor = Some(visibility.clone());

@@ -178,6 +178,16 @@ install_search_engines() {
   fi
 }
 
+# The benchmark starts OpenSearch by its own script. That finds its files by its path, and needs a directory and a Java
+# that conda-forge's package does not lead it to.
+prepare_opensearch_launcher() {
+  local home
+  home=$(realpath "$(dirname "$(realpath "$(command -v opensearch)")")/..")
+  PATH=$home/bin:$PATH
+  mkdir -p "$home/plugins"
+  if [[ -d $home/../../lib/jvm ]]; then export OPENSEARCH_JAVA_HOME=$home/../../lib/jvm; fi
+}
+
 build_tansu() {
   if ! command -v tansu >/dev/null; then
     echo "Building Tansu, a Kafka broker, in $tansu. This takes six to twelve minutes, once." >&2

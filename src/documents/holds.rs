@@ -6,7 +6,6 @@ use super::Indexer;
 use super::plan::Node;
 use crate::db::Deadline;
 use crate::error::{Error, Result};
-use crate::model::Table;
 use crate::undo::{Released, ReleasedRows};
 use crate::value::Row;
 
@@ -27,23 +26,15 @@ impl Indexer {
         let deadline = Deadline::after(CAPTURE_TIMEOUT);
         let rows = ReleasedRows { undo: &self.undo, model: &self.model, database, deadline, max_bytes };
         for table in root.descendants().iter().map(|node| &self.model.tables[node.table]) {
-            if !self.may_have_held_changes(rows, table).await? {
+            // Earlier rules may have held a change, or during a rolling update newer ones.
+            if !self.model.may_hold(table) && !rows.has_waiting(table).await? {
                 continue;
             }
             if root.links.is_empty() {
                 return rows.read(table, keys, columns).await.map(Some);
             }
-            return Err(Error::unavailable(format!("`{}` has changes that earlier rules have held", table.aggregate)));
+            return Err(Error::unavailable(format!("`{}` has changes that other rules have held", table.aggregate)));
         }
         Ok(None)
-    }
-
-    async fn may_have_held_changes(&self, rows: ReleasedRows<'_>, table: &Table) -> Result<bool> {
-        if self.unheld_tables.lock().contains(&table.id) {
-            return Ok(false);
-        }
-        let may_have = self.model.may_hold(table) || rows.has_waiting(table).await?;
-        self.unheld_tables.lock().extend((!may_have).then_some(table.id));
-        Ok(may_have)
     }
 }

@@ -91,7 +91,6 @@ impl SinkPlan {
             leases,
             is_prepared: false.into(),
             batch_size: MAX_BATCH.into(),
-            unheld_tables: Default::default(),
         }
     }
 }

@@ -26,11 +26,9 @@ mod stale;
 mod verify;
 mod write;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-
-use parking_lot::Mutex;
 
 use crate::error::Error;
 use crate::event::{Event, stable_hash};
@@ -74,8 +72,6 @@ pub struct Indexer {
     is_prepared: AtomicBool,
     /// How many documents are likely to fit in memory together.
     batch_size: AtomicUsize,
-    /// The tables that can hold no change, and have none left that earlier rules have held.
-    unheld_tables: Mutex<HashSet<TableId>>,
 }
 
 impl From<Error> for Failure {

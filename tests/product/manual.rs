@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use regex::Regex;
 
-use crate::support::{Engine, Project, WEBHOOK_SECRET};
+use crate::support::{Engine, Project};
 
 /// Every table and column that an example names.
 const SCHEMA: &str = "
@@ -65,7 +65,7 @@ async fn every_example_of_rules_loads() {
 #[tokio::test]
 async fn every_example_of_configuration_loads() {
     let mut project = Project::new(Engine::Postgres, SCHEMA, "").await.with(SETTINGS);
-    project.write("afterword.rules", &format!(":root {{ webhook-secret: {WEBHOOK_SECRET} }}"));
+    project.set_rules("orders, order_lines { emit-events: insert, update, delete }");
     let (examples, base) = (examples("toml"), project.settings.clone());
     assert!(examples.len() >= 10);
     for example in examples {
